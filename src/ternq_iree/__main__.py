@@ -1,0 +1,3 @@
+from ternq_iree.cli import main
+
+raise SystemExit(main())

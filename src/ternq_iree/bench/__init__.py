@@ -1,0 +1,1 @@
+"""Benchmarks of single matmuls, with llama.cpp as the peer."""

@@ -1,0 +1,1 @@
+"""The JAX front end: ops, tracing, compiling and the compile cache."""

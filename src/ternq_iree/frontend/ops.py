@@ -1,0 +1,1 @@
+from ternq_iree.array import decode_on_host as dequantize  # noqa: F401

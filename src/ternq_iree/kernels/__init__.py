@@ -1,0 +1,1 @@
+"""Kernel generators, and the choice between them."""
