@@ -1,0 +1,172 @@
+"""MLX's affine packs, where a weight is `scale * code + bias`.
+
+With `bias = -d` and `scale = slope * d`, a group's code bytes are already those of a Q1_0, Q2_0 or PQ2_0 block.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ternq_iree.array import QuantizedArray
+from ternq_iree.errors import TernqError
+from ternq_iree.files.chunks import Chunk, assemble, matrix_runs
+from ternq_iree.files.disk import DAMAGED, blaming
+from ternq_iree.files.model import Tensor
+from ternq_iree.files.safetensors_reader import CONFIG_NAME, FLOAT_TYPES, Stored
+from ternq_iree.formats import LOW_BIT, Format, Order
+from ternq_iree.rotation import Rotation
+
+_FORMATS = [fmt for fmt in LOW_BIT if fmt.order is Order.ADJACENT]
+_RUN_WEIGHTS = 1 << 21  # codes are copied, never unpacked, so runs can be long
+
+
+def fold_packs(tensors: dict[str, Tensor], entries: dict[str, Stored], config: dict[str, Any]) -> None:
+    """Replace each module's `weight`, `scales` and `biases` in `tensors` by one packed `weight`."""
+    for name, weight in entries.items():
+        module = name.removesuffix(".weight")
+        if module == name or weight.type_name != "u32":
+            continue
+        try:
+            fmt = _format_of(module, config)
+            scales, biases = (_companion(entries, f"{module}.{part}", weight, fmt) for part in ("scales", "biases"))
+        except TernqError as error:
+            tensors[name] = weight.refused(str(error))
+            continue
+        shape = (*weight.shape[:-1], scales.shape[-1] * fmt.block)
+        size = weight.raw.size + scales.raw.size + biases.raw.size
+        decode = functools.partial(_read_pack, fmt, shape, weight, scales, biases)
+        tensors[name] = Tensor(name, weight.path, fmt.name, shape, size, decode)
+        del tensors[scales.name], tensors[biases.name]
+
+
+def fold_rotations(
+    tensors: dict[str, Tensor], entries: dict[str, Stored], config: dict[str, Any], config_path: Path
+) -> None:
+    """Move each module's `signs` in `tensors` onto its `weight`, as a rotation."""
+    with blaming(config_path):
+        blocks = _listed_blocks(entries, config)
+    for name, signs in entries.items():
+        module = name.removesuffix(".signs")
+        if module != name and f"{module}.weight" in entries and not blocks.get(module):
+            raise TernqError(
+                f"{signs.path}: tensor {name!r} marks a rotated weight, but no block size is given for it under "
+                f"'modules' in {CONFIG_NAME}; put the model's own {CONFIG_NAME} beside it"
+            )
+    for module, block in blocks.items():
+        weight = tensors[f"{module}.weight"]
+        if block:
+            with blaming(weight.path, weight.name):
+                rotation = _rotation(block, entries.get(f"{module}.signs"))
+                is_refused_pack = weight.type_name == "u32"
+                if not is_refused_pack and (len(weight.shape) < 2 or weight.shape[-1] != len(rotation.signs)):
+                    raise TernqError(f"{len(rotation.signs)} signs do not fit its shape {weight.shape}; {DAMAGED}")
+            tensors[weight.name] = dataclasses.replace(weight, rotation=rotation)
+            del tensors[f"{module}.signs"]
+
+
+def _format_of(module: str, config: dict[str, Any]) -> Format:
+    settings = config.get("quantization", config.get("quantization_config"))
+    if not isinstance(settings, dict):
+        raise TernqError(
+            f"it is an MLX pack, whose bits and group size are under 'quantization' in {CONFIG_NAME}, and none was "
+            f"found; put the model's {CONFIG_NAME} beside it"
+        )
+    if isinstance(settings.get(module), dict):
+        settings = settings | settings[module]
+    mode, bits, group = found = settings.get("mode", "affine"), settings.get("bits"), settings.get("group_size")
+    for fmt in _FORMATS:
+        if found == ("affine", fmt.code_bits, fmt.block):
+            return fmt
+    readable = ", ".join(f"{fmt.code_bits}-bit in groups of {fmt.block}" for fmt in _FORMATS)
+    raise TernqError(
+        f"MLX mode {mode!r:.20} with bits {bits!r:.20} and group_size {group!r:.20} is not supported; "
+        f"use an affine pack that is {readable}"
+    )
+
+
+def _companion(entries: dict[str, Stored], name: str, weight: Stored, fmt: Format) -> Stored:
+    group_words = fmt.block * fmt.code_bits // 32
+    if len(weight.shape) < 2 or not weight.raw.size or weight.shape[-1] % group_words:
+        raise TernqError(f"its shape {weight.shape} does not hold whole groups of {fmt.block}; check {CONFIG_NAME}")
+    shape = (*weight.shape[:-1], weight.shape[-1] // group_words)
+    entry = entries.get(name)
+    if entry is None or entry.shape != shape or entry.type_name not in FLOAT_TYPES:
+        found = f"{entry.type_name.upper()} of shape {entry.shape}" if entry else "none"
+        raise TernqError(
+            f"a {fmt.code_bits}-bit pack in groups of {fmt.block} needs {name!r} as floats of shape {shape}, found "
+            f"{found}; check that {CONFIG_NAME} and all shards belong together"
+        )
+    return entry
+
+
+def _read_pack(fmt: Format, shape: tuple[int, ...], weight: Stored, scales: Stored, biases: Stored) -> QuantizedArray:
+    plane = fmt.planes[0]
+    code_bytes = fmt.block * fmt.code_bits // 8
+    codes = weight.array().view(np.uint8)
+
+    def chunks() -> Iterator[Chunk]:
+        for index, rows in matrix_runs(shape, _RUN_WEIGHTS):
+            halves = _block_scales(fmt, scales.array()[index][rows], biases.array()[index][rows], rows.start)
+            blocks = np.empty((halves.size, fmt.block_bytes), np.uint8)
+            blocks.view(np.float16)[:, plane.scale_offset // 2] = halves.reshape(-1)
+            blocks[:, plane.regions[0].offset :][:, :code_bytes] = codes[index][rows].reshape(-1, code_bytes)
+            yield index, rows, blocks, np.float32(1)
+
+    return assemble(fmt, shape, chunks())
+
+
+def _block_scales(fmt: Format, scales: np.ndarray, biases: np.ndarray, first_row: int) -> np.ndarray:
+    def require(holds: np.ndarray, fault: str) -> None:
+        if not holds.all():
+            row, group = np.argwhere(~holds)[0]
+            raise TernqError(
+                f"row {first_row + row}, group {group} has scale {scales[row, group]} and bias {biases[row, group]}, "
+                f"{fault}"
+            )
+
+    with np.errstate(all="ignore"):
+        scales, biases = scales.astype(np.float64), biases.astype(np.float64)
+        halves = (-biases).astype(np.float16)
+    way_out = "dequantize it with MLX, then use tq.quantize"
+    require(np.isfinite(scales) & np.isfinite(biases), f"not finite; {DAMAGED}")
+    require(
+        scales == -fmt.slope * biases,
+        f"but {fmt.name.upper()} needs scale = {-fmt.slope} * bias: this MLX pack has free biases; {way_out}",
+    )
+    require(halves == -biases, f"which {fmt.name.upper()}'s float16 scale cannot hold exactly; {way_out}")
+    return halves
+
+
+def _listed_blocks(entries: dict[str, Stored], config: dict[str, Any]) -> dict[str, int]:
+    """The rotation block size of each module in the config's list, by the name it has in the file. 0 is none."""
+    records = config.get("modules")
+    if records is None or not config.keys() & {"quantization", "quantization_config"}:
+        return {}
+    if (layout := config.get("gdn_activation_layout", "grouped")) != "grouped":
+        raise TernqError(f"gdn_activation_layout must be 'grouped', got {layout!r:.40}; convert the model again")
+    if (version := config.get("schema_version", 2)) not in (1, 2):
+        raise TernqError(f"rotation schema_version must be 1 or 2, got {version!r:.40}; upgrade ternq-iree")
+    blocks: dict[str, int] = {}
+    for record in records if isinstance(records, list) else [records]:
+        if not isinstance(record, dict) or type(record.get("path")) is not str or type(record.get("block")) is not int:
+            raise TernqError(f"each of 'modules' needs a path and a whole block size, got {record!r:.100}; correct it")
+        # The list leaves out the prefix that a vision-language model gives its text half.
+        present = [name for name in (record["path"], f"language_model.{record['path']}") if f"{name}.weight" in entries]
+        if not present or present[0] in blocks:
+            fault = "twice" if present else "but the model has no such weight"
+            raise TernqError(f"'modules' lists {record['path']!r:.100} {fault}; use the model's own {CONFIG_NAME}")
+        blocks[present[0]] = record["block"]
+    return blocks
+
+
+def _rotation(block: int, stored: Stored | None) -> Rotation:
+    if stored is None:
+        raise TernqError(f"{CONFIG_NAME} says that it is rotated, but its signs tensor is missing; {DAMAGED}")
+    signs = stored.array().astype(np.float64)
+    if signs.ndim != 1 or not signs.size or (np.abs(signs) != 1).any():
+        raise TernqError(f"its signs must be a vector of +1 and -1; {DAMAGED}")
+    return Rotation(block, signs.astype(np.int8).tobytes())
