@@ -51,7 +51,7 @@ def fold_layers(tensors: dict[str, Tensor], entries: dict[str, Stored], config: 
         elif scale or weight.type_name == "u8":
             tensors[name] = weight.refused(
                 f"{weight.type_name.upper()} weights {'with' if scale else 'without'} a weight_scale do not suit "
-                f"BitNet's {settings['quantization_mode']} mode; check that {CONFIG_NAME} and all shards belong together"
+                f"BitNet's {settings['quantization_mode']} mode; use the model's own {CONFIG_NAME}"
             )
         elif online and weight.type_name in FLOAT_TYPES and _is_converted(name.removesuffix(".weight"), settings):
             decode = functools.partial(_read_online, weight)

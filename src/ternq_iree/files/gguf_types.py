@@ -70,6 +70,16 @@ def named_ids(type_ids: Any) -> dict[int, Format]:
     return named
 
 
+def parse_type_ids(options: Sequence[str]) -> dict[int, str]:
+    """The command line's `--type-id dt3=200`."""
+    type_ids: dict[int, str] = {}
+    for option in options:
+        name, _, number = option.lower().partition("=")
+        if not number.strip().isdecimal() or type_ids.setdefault(int(number), name.strip()) != name.strip():
+            raise TernqError(f"--type-id takes a format and an id of its own, as in dt3=200; got {option!r}")
+    return type_ids
+
+
 def id_to_write(fmt: Format, named: Mapping[int, Format]) -> int:
     type_id = next((type_id for type_id, other in named.items() if other is fmt), fmt.gguf_type)
     if type_id is None:

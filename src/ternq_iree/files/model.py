@@ -33,7 +33,12 @@ class Tensor:
     file_bytes: int
     decode: Callable[[], Weights]  # the weights as stored: without their rotation
     rotation: Rotation | None = None
-    verbatim: tuple[int, np.ndarray] | None = None  # a GGUF tensor's type id and bytes
+    verbatim: tuple[int, np.ndarray] | None = None  # its GGUF type id and bytes, where the file has them as such
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is a matrix, or a stack of them, with any weights in it."""
+        return len(self.shape) >= 2 and 0 not in self.shape
 
     def read_stored(self) -> Weights:
         with blaming(self.path, self.name):

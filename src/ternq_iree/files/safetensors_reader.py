@@ -12,6 +12,7 @@ import numpy as np
 
 from ternq_iree.errors import TernqError
 from ternq_iree.files.disk import DAMAGED, MAX_SHARDS, blaming, map_file, require_shards, shards_named_like
+from ternq_iree.files.gguf_types import PLAIN_TYPES
 from ternq_iree.files.model import Tensor, plain_weights, refusing
 
 CONFIG_NAME = "config.json"
@@ -21,6 +22,7 @@ MAX_RANK = 8
 MAX_WEIGHTS = 1 << 48
 
 FLOAT_TYPES = ("f16", "bf16", "f32", "f64")
+_GGUF_IDS = {name: type_id for type_id, (name, _) in PLAIN_TYPES.items()}
 _DTYPES = {
     "bool": np.dtype(np.bool_),
     "bf16": np.dtype(ml_dtypes.bfloat16),
@@ -48,8 +50,9 @@ class Stored:
         return self.raw.view(_DTYPES[self.type_name]).reshape(self.shape)
 
     def as_tensor(self) -> Tensor:
+        verbatim = (_GGUF_IDS[self.type_name], self.raw) if self.type_name in _GGUF_IDS else None
         describe = functools.partial(Tensor, self.name, self.path, self.type_name, self.shape, self.raw.size)
-        return describe(lambda: plain_weights(self.type_name, self.array()))
+        return describe(lambda: plain_weights(self.type_name, self.array()), verbatim=verbatim)
 
     def refused(self, reason: str) -> Tensor:
         return Tensor(self.name, self.path, self.type_name, self.shape, self.raw.size, refusing(reason))
