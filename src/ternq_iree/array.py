@@ -11,8 +11,9 @@ import numpy as np
 from ternq_iree import codec
 from ternq_iree.errors import TernqError
 from ternq_iree.formats import FORMATS, Scale, format_named
-from ternq_iree.layout import TILE_ROWS, aligned_empty, layout_of
+from ternq_iree.layout import TILE_ROWS, layout_of
 from ternq_iree.rotation import Rotation
+from ternq_iree.runtime.memory import aligned_empty
 
 
 @jax.tree_util.register_dataclass
@@ -92,7 +93,7 @@ def from_bytes(data: Any, format: str, shape: Sequence[int]) -> QuantizedArray:
             "check the format, and that the shape is (N, K)"
         )
     layout, per_row = layout_of(fmt), depth // fmt.block
-    codes, scales = (aligned_empty((*leading, *leaf)) for leaf in layout.shapes(rows, depth))
+    codes, scales = (aligned_empty((*leading, *leaf), for_weights=True) for leaf in layout.shapes(rows, depth))
     for number, (index, matrix) in enumerate(zip(np.ndindex(*leading), raw.reshape(count, size), strict=True)):
         blocks = matrix[: size - fmt.trailer_bytes].reshape(rows, per_row, fmt.block_bytes)
         if fmt.scale is not Scale.BLOCK:
@@ -116,7 +117,7 @@ def stack(weights: Sequence[QuantizedArray]) -> QuantizedArray:
 
     def join(*leaves: Any) -> Any:
         if all(isinstance(leaf, np.ndarray) for leaf in leaves):
-            return np.stack(leaves, out=aligned_empty((len(leaves), *leaves[0].shape)))
+            return np.stack(leaves, out=aligned_empty((len(leaves), *leaves[0].shape), for_weights=True))
         return jax.numpy.stack(leaves)
 
     return jax.tree.map(join, *weights)

@@ -108,7 +108,9 @@ FORMATS = {
         Format("tq1_0", 34, 256, 54, 3, (_base3_plane(0, 32, 48, 52),)),
         Format("tq2_0", 35, 256, 66, 4, (Plane((Region(0, 32, 4), Region(32, 32, 4)), 64),)),
         # DT3's type id and field order are unconfirmed. These offsets are the only statement of our assumption.
-        Format("dt3", None, 128, 56, 3, (_base3_plane(0, 16, 48, 52), _base3_plane(24, 16, 50, 54)), canonical_only=True),
+        Format(
+            "dt3", None, 128, 56, 3, (_base3_plane(0, 16, 48, 52), _base3_plane(24, 16, 50, 54)), canonical_only=True
+        ),
         Format("i2_s", 36, 128, 32, 4, (Plane((Region(0, 32, 4),)),), Order.STRIDED_HIGH_FIRST, Scale.TENSOR),
         Format("q8_0", 8, 32, 34, 256, (Plane((Region(2, 32, 1),)),), zero=0),
         Format("f16", 1, 32, 64, 0, _HALVES, scale=Scale.NONE, zero=0),

@@ -25,12 +25,12 @@ from ternq_iree.formats import Format, Order, Scale
 VERSION = 1
 TILE_ROWS = 16
 HALF_WORDS = TILE_ROWS // 2  # the words that hold a 16-bit field of every row in a tile
-ALIGNMENT = 64
 _CHUNK_BYTES = 1 << 18  # keeps the repacker's temporaries in the L2 cache
 
 
 @dataclass(frozen=True)
 class Quad:
+    region: int
     word: int
     digit: int
 
@@ -66,20 +66,25 @@ class Layout:
         """Where weights `4 * i` to `4 * i + 3` of a block are, for each i.
 
         Odd bytes (a, b) count as one more word, (a, b, 3a, 3b), in which the upper pair is one digit ahead.
+        A word of 16-bit floats counts as a quad of two weights.
         """
         quads, first = [], 0
-        for region in self.format.planes[0].regions:
+        for index, region in enumerate(self.format.planes[0].regions):
             digits = range(0, region.digits, 2 if region.width == 2 else 1)
             words = range(first, first + max(1, region.width // 4))
             high_first = self.format.order is Order.STRIDED_HIGH_FIRST
-            quads += [Quad(word, digit) for digit in (digits[::-1] if high_first else digits) for word in words]
+            quads += [Quad(index, word, p) for p in (digits[::-1] if high_first else digits) for word in words]
             first = words.stop
         return tuple(quads)
 
     def shapes(self, rows: int, depth: int) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
         """The shapes of `codes` and `scales`."""
         tiles, blocks = -(-rows // TILE_ROWS), depth // self.format.block
-        return (tiles, blocks, self.cell_words), (tiles, blocks, self.scale_words) if self.scale_words else (tiles, 1, 1)
+        return (tiles, blocks, self.cell_words), (tiles, blocks, self.scale_words) if self.scale_words else (
+            tiles,
+            1,
+            1,
+        )
 
     def row_chunks(self, rows: int, depth: int) -> Iterator[slice]:
         """Runs of whole tiles, small enough to convert in the cache."""
@@ -164,10 +169,3 @@ def _swap_index_bits(words: np.ndarray, swaps: list[tuple[int, int]]) -> np.ndar
 @functools.cache
 def layout_of(fmt: Format) -> Layout:
     return Layout(fmt)
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.dtype | type = np.int32) -> np.ndarray:
-    """An array that a CPU kernel can read in place."""
-    size = int(np.prod(shape, dtype=np.int64)) * np.dtype(dtype).itemsize
-    raw = np.empty(size + ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)

@@ -1,6 +1,7 @@
 """The Hadamard rotation in which Bonsai 2 stores its weights: `y = stored @ H(signs * x)`."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,18 @@ class Rotation:
             value_heads, key_heads = self.grouped_heads
             if min(value_heads, key_heads) < 1 or value_heads % key_heads or depth % value_heads:
                 raise TernqError(f"{value_heads} value heads in {key_heads} groups do not divide K = {depth}")
+
+    def fields(self) -> dict[str, Any]:
+        """As strings and integers, for IR attributes. A set bit of `signs` is a minus."""
+        value_heads, key_heads = self.grouped_heads or (1, 1)
+        signs = np.packbits(self.sign_vector < 0).tobytes().hex()
+        return {"block": self.block, "signs": signs, "value_heads": value_heads, "key_heads": key_heads}
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> "Rotation":
+        minus = np.unpackbits(np.frombuffer(bytes.fromhex(fields["signs"]), np.uint8)).view(np.int8)
+        heads = fields["value_heads"], fields["key_heads"]
+        return cls(fields["block"], (1 - 2 * minus).tobytes(), None if heads == (1, 1) else heads)
 
     @property
     def sign_vector(self) -> np.ndarray:

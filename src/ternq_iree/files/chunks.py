@@ -7,7 +7,8 @@ import numpy as np
 
 from ternq_iree.array import QuantizedArray, from_bytes
 from ternq_iree.formats import Format
-from ternq_iree.layout import TILE_ROWS, aligned_empty, layout_of
+from ternq_iree.layout import TILE_ROWS, layout_of
+from ternq_iree.runtime.memory import aligned_empty
 
 _RUN_WEIGHTS = 1 << 17  # half a megabyte of float32, which stays in the L2 cache
 
@@ -28,7 +29,9 @@ def matrix_runs(shape: tuple[int, ...], weights: int = _RUN_WEIGHTS) -> Iterator
 
 def assemble(fmt: Format, shape: tuple[int, ...], chunks: Iterable[Chunk]) -> QuantizedArray:
     """Validate and repack chunks that cover `shape` in order, each starting on a tile."""
-    leaves = [aligned_empty((*shape[:-2], *leaf)) for leaf in layout_of(fmt).shapes(shape[-2], shape[-1])]
+    leaves = [
+        aligned_empty((*shape[:-2], *leaf), for_weights=True) for leaf in layout_of(fmt).shapes(shape[-2], shape[-1])
+    ]
     for index, rows, blocks, tensor_scale in chunks:
         raw = blocks.reshape(-1)
         if fmt.trailer_bytes:

@@ -1,1 +1,117 @@
-from ternq_iree.array import decode_on_host as dequantize  # noqa: F401
+"""The ops that users call: their checks, and the reshaping around the primitives."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ternq_iree.array import QuantizedArray
+from ternq_iree.errors import TernqError
+from ternq_iree.frontend import primitives
+
+_FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
+_PRECISIONS = ("int8", "exact")
+
+
+def matmul(x: Any, w: QuantizedArray, *, precision: str = "int8", preferred_element_type: Any = None) -> Any:
+    """`x[..., K] @ w[N, K].T`. Unlike `jnp.matmul`, this contracts the weight's last axis, as a linear layer does.
+
+    With `precision="int8"` the activations are rounded to 8 bits, in groups of at most 128; "exact" leaves them alone.
+    The result `[..., N]` has the dtype of `x` unless `preferred_element_type` names another.
+    """
+    _check_weight(w, "matmul", 2, "index the stack first, or use tq.expert_matmul")
+    x, dtype = _checked_activations(x, w, precision, preferred_element_type)
+    shape = (*x.shape[:-1], w.shape[0])
+    if 0 in shape:
+        return jnp.zeros(shape, dtype)
+    rows = x.reshape(-1, x.shape[-1])
+    return primitives.bind(primitives.matmul_p, w, rows, precision=precision, dtype=dtype).reshape(shape)
+
+
+def expert_matmul(
+    x: Any, experts: QuantizedArray, ids: Any, *, precision: str = "int8", preferred_element_type: Any = None
+) -> Any:
+    """Each token of `x[..., K]` times the matrices of `experts[E, N, K]` that `ids[..., T]` names: `[..., T, N]`.
+
+    Negative ids count from the end, and ids out of range give NaN.
+    """
+    _check_weight(experts, "expert_matmul", 3, "join the experts with tq.stack")
+    x, dtype = _checked_activations(x, experts, precision, preferred_element_type)
+    ids = _checked_ids(ids, len(experts))
+    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
+        raise TernqError(f"x of shape {x.shape} needs ids of shape {(*x.shape[:-1], 'T')}, got {ids.shape}")
+    shape = (*ids.shape, experts.shape[1])
+    if 0 in shape:
+        return jnp.zeros(shape, dtype)
+    operands = x.reshape(-1, x.shape[-1]), ids.reshape(-1, ids.shape[-1])
+    return primitives.bind(primitives.expert_matmul_p, experts, *operands, precision=precision, dtype=dtype).reshape(
+        shape
+    )
+
+
+def take(w: QuantizedArray, ids: Any, dtype: Any = jnp.float32) -> Any:
+    """The decoded rows of `w[N, K]` that `ids` names, `[*ids.shape, K]`, as for an embedding.
+
+    As in `jnp.take`, negative ids count from the end, and ids out of range give NaN.
+    """
+    _check_weight(w, "take", 2, "index the stack first")
+    ids, dtype = _checked_ids(ids, len(w)), _checked_float(dtype, "take's dtype")
+    shape = (*ids.shape, w.shape[1])
+    if 0 in shape:
+        return jnp.zeros(shape, dtype)
+    return primitives.bind(primitives.take_p, w, ids.reshape(-1)).reshape(shape).astype(dtype)
+
+
+def dequantize(w: QuantizedArray) -> Any:
+    return primitives.bind(primitives.dequantize_p, w).reshape(w.shape)
+
+
+def _check_weight(w: Any, op: str, rank: int, way_out: str) -> None:
+    if not isinstance(w, QuantizedArray):
+        raise TernqError(
+            f"{op} needs a QuantizedArray as its weights, got {type(w).__name__}; make one with tq.load, "
+            "tq.from_bytes or tq.quantize, which also wraps 16-bit floats as format 'f16' or 'bf16'"
+        )
+    if w.ndim != rank:
+        raise TernqError(f"{op} needs weights with {rank} axes, got shape {w.shape}; {way_out}")
+
+
+def _checked_activations(x: Any, w: QuantizedArray, precision: str, result_dtype: Any) -> tuple[Any, np.dtype]:
+    if precision not in _PRECISIONS:
+        raise TernqError(f"precision must be 'int8' or 'exact', got {precision!r}")
+    x = _as_array(x, "x")
+    dtype = _checked_float(x.dtype, "x")
+    if x.ndim == 0 or x.shape[-1] != w.shape[-1]:
+        raise TernqError(
+            f"x needs K = {w.shape[-1]} as its last axis, to match weights [N, K] of shape {w.shape}, got {x.shape}; "
+            "the product is x @ w.T"
+        )
+    return x, dtype if result_dtype is None else _checked_float(result_dtype, "preferred_element_type")
+
+
+def _checked_float(dtype: Any, role: str) -> np.dtype:
+    for allowed in _FLOATS:
+        if dtype is not None and allowed == dtype:
+            return allowed
+    raise TernqError(f"{role} must be float32, float16 or bfloat16, got {getattr(dtype, '__name__', dtype)}; cast it")
+
+
+def _checked_ids(ids: Any, count: int) -> Any:
+    """As int32, with every id that is out of range still out of range."""
+    if not isinstance(ids, jax.Array):
+        ids = np.asarray(ids, None if np.size(ids) else np.int32)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TernqError(f"ids must be integers, got {ids.dtype}; cast them")
+    if not np.can_cast(ids.dtype, np.int32):
+        ids = ids.clip(max(-count - 1, np.iinfo(ids.dtype).min), count)
+    return jnp.asarray(ids.astype(np.int32))
+
+
+def _as_array(value: Any, role: str) -> Any:
+    if isinstance(value, QuantizedArray):
+        raise TernqError(f"{role} must be a dense array, got {value}; the activations come first, then the weights")
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TernqError(f"{role} must be an array, got {type(value).__name__}: {error}") from None

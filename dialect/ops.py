@@ -1,0 +1,57 @@
+"""Builders of the dialect's ops. Each builds at the current insertion point and returns the result."""
+
+import math
+from typing import Any
+
+from iree.compiler import ir
+from ternq_iree.dialect.types import Int8Type, WeightType, activations_type, attribute_of, shape_of, tensor_type
+
+from ternq_iree.rotation import Rotation
+
+BIND, ROTATE, QUANTIZE = "ternq.bind", "ternq.rotate", "ternq.quantize"
+MATMUL, EXPERT_MATMUL, TAKE, DEQUANTIZE = "ternq.matmul", "ternq.expert_matmul", "ternq.take", "ternq.dequantize"
+PRODUCTS = (MATMUL, EXPERT_MATMUL)
+DECODERS = (TAKE, DEQUANTIZE)
+
+
+def _create(name: str, result: Any, operands: list[Any], **attributes: Any) -> Any:
+    given = {key: attribute_of(value) for key, value in attributes.items() if value is not None}
+    return ir.Operation.create(name, [result], operands, given).result
+
+
+def bind(codes: Any, scales: Any, type: WeightType, rotation: Rotation | None = None) -> Any:
+    return _create(BIND, type.mlir, [codes, scales], rotation=rotation and rotation.fields())
+
+
+def rotate(x: Any, rotation: Rotation, inverse: bool) -> Any:
+    result = tensor_type(shape_of(x.type), ir.F32Type.get())
+    return _create(ROTATE, result, [x], rotation=rotation.fields(), inverse=inverse)
+
+
+def quantize(x: Any, group: int) -> Any:
+    return _create(QUANTIZE, Int8Type(x.type, group).mlir, [x])
+
+
+def matmul(x: Any, weight: Any, precision: str, element: Any) -> Any:
+    result = tensor_type((shape_of(activations_type(x))[0], WeightType.of(weight).shape[-2]), element)
+    return _create(MATMUL, result, [x, weight], precision=precision)
+
+
+def expert_matmul(x: Any, weight: Any, ids: Any, precision: str, element: Any) -> Any:
+    result = tensor_type((*shape_of(ids.type), WeightType.of(weight).shape[-2]), element)
+    return _create(EXPERT_MATMUL, result, [x, weight, ids], precision=precision)
+
+
+def take(weight: Any, ids: Any) -> Any:
+    result = tensor_type((*shape_of(ids.type), WeightType.of(weight).shape[-1]), ir.F32Type.get())
+    return _create(TAKE, result, [weight, ids])
+
+
+def dequantize(weight: Any) -> Any:
+    *rows, depth = WeightType.of(weight).shape
+    return _create(DEQUANTIZE, tensor_type((math.prod(rows), depth), ir.F32Type.get()), [weight])
+
+
+def producer(value: Any, *names: str) -> Any:
+    """The op that defines `value`, if it has one of these names; else None."""
+    return value.owner if isinstance(value, ir.OpResult) and value.owner.name in names else None

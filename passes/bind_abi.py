@@ -1,0 +1,50 @@
+"""Give a function its calling convention: the caller provides the results' buffers, and keeps its own arguments.
+
+Each result gets one more argument, a buffer to be written. A result that updates a donated argument gets none: IREE
+then updates in place where that is safe. Naming the donated buffer as the result's storage would not be checked.
+"""
+
+from typing import Any
+
+from iree.compiler import ir
+from ternq_iree.dialect import ops
+from ternq_iree.passes.rewriting import public_functions
+
+from ternq_iree.options import Options
+
+UPDATES = "ternq.updates"  # for each result, the donated argument that it updates, or -1
+_IN_PLACE = {"stablehlo.dynamic_update_slice": 0, "tensor.insert_slice": 1}  # op: the operand that it updates
+_IN_PLACE |= {"iree_linalg_ext.scatter": 2, "tensor.expand_shape": 0, "tensor.collapse_shape": 0}
+
+
+def run(module: Any, options: Options) -> None:
+    for function in public_functions(module):
+        blocks = function.regions[0].blocks
+        entry, exit = blocks[0], next(block for block in blocks if block.operations[-1].name.endswith(".return"))
+        results, arguments = list(exit.operations[-1].operands), list(entry.arguments)
+        updates = _updated_arguments(results, options.donated)
+        with ir.InsertionPoint(exit.operations[-1]):
+            for position, argument in enumerate(arguments):
+                if position not in updates:  # without a later use, IREE feels free to overwrite an argument
+                    ir.Operation.create("util.optimization_barrier", [argument.type], [argument])
+        attributes = [ir.DictAttr.get({})] * len(arguments)
+        for position in (position for position, updated in enumerate(updates) if updated < 0):
+            entry.add_argument(ir.Type.parse("!hal.buffer"), function.location)
+            attributes.append(ir.DictAttr.get({"iree.abi.output": ir.IntegerAttr.get(ir.IndexType.get(), position)}))
+        type = ir.FunctionType.get([argument.type for argument in entry.arguments], [result.type for result in results])
+        function.attributes["function_type"] = ir.TypeAttr.get(type)
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get(attributes)
+        function.attributes[UPDATES] = ir.DenseI64ArrayAttr.get(updates)
+        if "res_attrs" in function.attributes:
+            del function.attributes["res_attrs"]
+
+
+def _updated_arguments(results: list[Any], donated: tuple[int, ...]) -> list[int]:
+    updates: list[int] = []
+    for result in results:
+        source = result
+        while (update := ops.producer(source, *_IN_PLACE)) is not None:
+            source = update.operands[_IN_PLACE[update.name]]
+        position = source.arg_number if isinstance(source, ir.BlockArgument) and source.type == result.type else -1
+        updates.append(position if position in donated and position not in updates else -1)
+    return updates

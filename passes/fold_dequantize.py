@@ -1,0 +1,64 @@
+"""x @ dequantize(w).T -> matmul(x, w), in exact precision. Reorders the float sum, and never builds the dense matrix."""
+
+import math
+import re
+from typing import Any
+
+from iree.compiler import ir
+from ternq_iree.dialect import ops
+from ternq_iree.dialect.types import WeightType, shape_of
+from ternq_iree.passes.rewriting import apply_patterns
+
+from ternq_iree.options import Options
+
+_FLOATS = ("f32", "f16", "bf16")
+
+
+def run(module: Any, options: Options) -> None:
+    apply_patterns(module, {"stablehlo.dot_general": _fold})
+
+
+def _fold(dot: Any) -> Any:
+    numbers = str(dot.attributes["dot_dimension_numbers"])
+    contracted = [int(axis) for axis in re.findall(r"hs_contracting_dimensions = \[(\d+)\]", numbers)]
+    if "batching" in numbers or len(contracted) != 2 or str(dot.result.type.element_type) not in _FLOATS:
+        return None
+    for side in (1, 0):
+        x, weight = dot.operands[1 - side], _weight_contracted_over_k(dot.operands[side], contracted[side])
+        if weight is None or str(x.type.element_type) not in _FLOATS or 0 in x.type.shape:
+            continue
+        free = [axis for axis in range(x.type.rank) if axis != contracted[1 - side]]
+        x = _transpose(x, [*free, contracted[1 - side]])
+        if x.type.rank == 2:
+            y = ops.matmul(x, weight, "exact", dot.result.type.element_type)
+        elif None not in shape_of(x.type):
+            *leading, depth = x.type.shape
+            y = ops.matmul(_reshape(x, [math.prod(leading), depth]), weight, "exact", dot.result.type.element_type)
+            y = _reshape(y, [*leading, y.type.shape[1]])
+        else:
+            continue
+        return y if side == 1 else _transpose(y, [len(free), *range(len(free))])
+    return None
+
+
+def _weight_contracted_over_k(value: Any, axis: int) -> Any:
+    while (transpose := ops.producer(value, "stablehlo.transpose")) is not None:
+        value, axis = transpose.operands[0], list(transpose.attributes["permutation"])[axis]
+    dequantize = ops.producer(value, ops.DEQUANTIZE)
+    if dequantize is None or axis != 1 or len(WeightType.of(dequantize.operands[0]).shape) != 2:
+        return None
+    return dequantize.operands[0]
+
+
+def _transpose(value: Any, order: list[int]) -> Any:
+    if order == sorted(order):
+        return value
+    type = ir.RankedTensorType.get([value.type.shape[axis] for axis in order], value.type.element_type)
+    return ir.Operation.create(
+        "stablehlo.transpose", [type], [value], {"permutation": ir.DenseI64ArrayAttr.get(order)}
+    ).result
+
+
+def _reshape(value: Any, shape: list[int]) -> Any:
+    type = ir.RankedTensorType.get(shape, value.type.element_type)
+    return ir.Operation.create("stablehlo.reshape", [type], [value]).result

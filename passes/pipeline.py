@@ -1,0 +1,88 @@
+"""The whole way from StableHLO to an IREE module, top to bottom."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from iree.compiler import ir, passmanager
+from ternq_iree.passes import (
+    bind_abi,
+    expand_rotations,
+    fold_dequantize,
+    lower_to_kernels,
+    quantize_activations,
+    raise_stablehlo,
+    replay,
+    select_kernels,
+    verify,
+    weights_to_parameters,
+)
+
+from ternq_iree.errors import TernqError
+from ternq_iree.options import Options
+
+# A step is one of our passes, or a pipeline of MLIR's own.
+STEPS: dict[str, Callable[[Any, Options], None] | str] = {
+    "ternq-simplify": "inline,cse,canonicalize",  # while our ops are still pure custom calls
+    "ternq-raise-stablehlo": raise_stablehlo.run,
+    "ternq-fold-dequantize": fold_dequantize.run,
+    "ternq-expand-rotations": expand_rotations.run,
+    "ternq-quantize-activations": quantize_activations.run,
+    "ternq-verify": verify.run,
+    "ternq-select-kernels": select_kernels.run,
+    "ternq-lower-to-kernels": lower_to_kernels.run,
+    "ternq-weights-to-parameters": weights_to_parameters.run,
+    "ternq-lower-stablehlo": "iree-stablehlo-input-transformation-pipeline",
+    "ternq-bind-abi": bind_abi.run,
+    "ternq-replay": replay.run,  # after IREE has compiled the rest down to its HAL dialect
+}
+BEFORE_IREE = list(STEPS)[:-1]
+
+# A stage is the IR after a step.
+STAGES = {
+    "stablehlo": "ternq-simplify",
+    "ternq": "ternq-verify",
+    "tiled": "ternq-select-kernels",
+    "kernels": "ternq-lower-to-kernels",
+    "parameters": "ternq-weights-to-parameters",
+    "input": "ternq-bind-abi",
+}
+
+
+def steps_through(last: str) -> list[str]:
+    return BEFORE_IREE[: BEFORE_IREE.index(last) + 1]
+
+
+def parse(source: str | bytes) -> Any:
+    try:
+        return ir.Module.parse(source).operation
+    except ir.MLIRError as error:
+        raise TernqError(str(error)) from None
+
+
+def run_steps(module: Any, names: Sequence[str], options: Options) -> None:
+    manager, errors = passmanager.PassManager(), []
+
+    def guarded(step: Callable[[Any, Options], None]) -> Callable[[Any, Any], None]:
+        def run(op: Any, running: Any) -> None:
+            try:
+                step(op, options)
+            except BaseException as error:  # unwinding through MLIR would abort the process
+                errors.append(error)
+                running.signal_pass_failure()
+
+        return run
+
+    for name in names:
+        if name not in STEPS:
+            raise TernqError(f"unknown pass {name!r}; choose from {', '.join(STEPS)}")
+        step = STEPS[name]
+        if isinstance(step, str):
+            manager.add(step)
+        else:
+            manager.add(guarded(step), name=name)
+    try:
+        manager.run(module)
+    except ir.MLIRError as error:
+        if errors:
+            raise errors[0] from None
+        raise TernqError(f"IREE cannot compile this function; rewrite the operation that it names.\n{error}") from None

@@ -1,0 +1,91 @@
+"""What the passes share: pattern drivers that carry Python errors out of MLIR, and walks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from iree.compiler import ir, rewrite
+from ternq_iree.dialect.verify import source_line
+
+from ternq_iree.errors import TernqError
+
+# Builds the replacement for an op's result at the insertion point, or returns None to decline.
+Pattern = Callable[[Any], Any]
+
+
+def apply_patterns(module: Any, patterns: Mapping[str, Pattern]) -> None:
+    """Offer each op, once and in order, to the pattern for its name."""
+    errors: list[BaseException] = []
+
+    def guarded(op: Any, rewriter: Any) -> bool:
+        """True means no match. An exception that unwound through MLIR would abort the process."""
+        if errors:
+            return True
+        try:
+            with rewriter.ip, op.location:
+                replacement = at_source_line(op, patterns[op.name])
+            if replacement is not None:
+                rewriter.replace_op(op, [replacement])
+            return replacement is None
+        except BaseException as error:
+            errors.append(error)
+            return True
+
+    pattern_set = rewrite.RewritePatternSet()
+    for name in patterns:
+        pattern_set.add(name, guarded)
+    rewrite.walk_and_apply_patterns(module, pattern_set.freeze())
+    if errors:
+        raise errors[0]
+    erase_unused(module)
+
+
+def at_source_line(op: Any, action: Callable[[Any], Any]) -> Any:
+    try:
+        return action(op)
+    except TernqError as error:
+        raise TernqError(f"{source_line(op)}: {op.name}: {error}") from None
+
+
+def walk(parent: Any) -> Iterator[Any]:
+    """Every op inside `parent`, in order. Kernels are left out."""
+    for region in parent.regions:
+        for block in region.blocks:
+            for op in list(block.operations):
+                yield op
+                if not op.operation.name.startswith("hal.executable"):
+                    yield from walk(op)
+
+
+def ops_named(parent: Any, *names: str) -> list[Any]:
+    return [op.operation for op in walk(parent) if op.operation.name in names]
+
+
+def erase_unused(module: Any) -> None:
+    """MLIR takes unregistered ops to have side effects, so it would keep ours and whatever feeds them."""
+    for op in reversed([op.operation for op in walk(module)]):
+        if op.name.startswith(("ternq.", "stablehlo.transpose")) and not any(True for _ in op.result.uses):
+            op.erase()
+
+
+def after_definition(value: Any) -> Any:
+    """An insertion point that dominates every use of `value`."""
+    if isinstance(value, ir.BlockArgument):
+        return ir.InsertionPoint.at_block_begin(value.owner)
+    return ir.InsertionPoint.after(value.owner)
+
+
+def custom_call_fields(op: Any, prefix: str) -> tuple[str, Any] | None:
+    """The target and the attributes of a `stablehlo.custom_call` whose target starts with `prefix`."""
+    target = op.attributes["call_target_name"].value
+    return (target, op.attributes["mhlo.backend_config"]) if target.startswith(prefix) else None
+
+
+def module_start(module: Any) -> Any:
+    return ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0])
+
+
+def public_functions(module: Any) -> list[Any]:
+    functions = ops_named(module, "func.func", "util.func")
+    return [
+        f for f in functions if "sym_visibility" not in f.attributes or f.attributes["sym_visibility"].value == "public"
+    ]

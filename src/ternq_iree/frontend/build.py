@@ -1,0 +1,73 @@
+"""From StableHLO text to a loadable module. Only a miss in the cache imports this, and the compiler with it."""
+
+import io
+from typing import Any
+
+from ternq_iree import dialect
+from ternq_iree.dialect import ops
+from ternq_iree.dialect.types import WeightType, shape_of, value_of
+from ternq_iree.errors import TernqError
+from ternq_iree.frontend.cache import Built
+from ternq_iree.frontend.explanation import Step
+from ternq_iree.frontend.iree_target import attach_target, run_compiler
+from ternq_iree.options import Options
+from ternq_iree.passes import bind_abi, pipeline
+from ternq_iree.passes.rewriting import ops_named, public_functions
+
+IREE_STAGES = ("flow", "stream", "executable-targets", "hal", "vm")
+
+
+def build(stablehlo: str, options: Options, *flags: str) -> Built:
+    """`flags` go to IREE's compiler."""
+    with dialect.context():
+        module = pipeline.parse(stablehlo)
+        early = pipeline.steps_through(pipeline.STAGES["tiled"])
+        pipeline.run_steps(module, early, options)
+        steps = tuple(map(_describe, ops_named(module, *ops.PRODUCTS, *ops.DECODERS)))
+        pipeline.run_steps(module, pipeline.BEFORE_IREE[len(early) :], options)
+        updates = tuple(public_functions(module)[0].attributes[bind_abi.UPDATES])
+        attach_target(module, options.device)
+        lowered = _bytecode(_to_hal(module, options, *flags))
+    return Built(run_compiler(lowered, options.device, "--compile-from=hal"), updates, steps)
+
+
+def text_at(stablehlo: str, options: Options, stage: str) -> str:
+    """The IR after a stage or a pass."""
+    last = pipeline.STAGES.get(stage, stage)
+    if last not in pipeline.BEFORE_IREE and stage not in IREE_STAGES:
+        raise TernqError(f"unknown stage {stage!r}; choose one of {', '.join([*pipeline.STAGES, *IREE_STAGES])}")
+    with dialect.context():
+        module = pipeline.parse(stablehlo)
+        pipeline.run_steps(
+            module, pipeline.BEFORE_IREE if stage in IREE_STAGES else pipeline.steps_through(last), options
+        )
+        if stage in IREE_STAGES:
+            attach_target(module, options.device)
+            flags = [f"--compile-to={stage}"]
+            if stage in ("hal", "vm"):
+                module, flags = _to_hal(module, options), [*flags, "--compile-from=hal"]
+            if stage != "hal":
+                module = pipeline.parse(run_compiler(_bytecode(module), options.device, *flags))
+        return module.get_asm(large_elements_limit=64)
+
+
+def _to_hal(module: Any, options: Options, *flags: str) -> Any:
+    lowered = pipeline.parse(
+        run_compiler(_bytecode(module), options.device, "--compile-to=hal", "--emit-mlir-bytecode", *flags)
+    )
+    pipeline.run_steps(lowered, ["ternq-replay"], options)
+    return lowered
+
+
+def _bytecode(module: Any) -> bytes:
+    module.write_bytecode(stream := io.BytesIO())
+    return stream.getvalue()
+
+
+def _describe(op: Any) -> Step:
+    is_product = op.name in ops.PRODUCTS
+    weight, name = WeightType.of(op.operands[int(is_product)]), op.name.removeprefix("ternq.")
+    known = name, weight.format.name, weight.shape, shape_of(op.result.type)[0]
+    if not is_product:
+        return Step(*known, "exact", "decode", {}, "the one kernel that decodes rows")
+    return Step(*known, *(value_of(op.attributes[key]) for key in ("precision", "kernel", "tiling", "reason")))

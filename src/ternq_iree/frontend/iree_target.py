@@ -1,0 +1,70 @@
+"""A row of the device table in IREE's terms, and IREE's compiler as a subprocess, whose crash we survive."""
+
+import os
+import subprocess
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.tools.binaries import find_tool
+
+from ternq_iree.devices import CUDA, Device
+from ternq_iree.errors import TernqError
+
+_PTX_VERSIONS = {90: 84, 100: 86, 120: 87}  # wgmma on int8 needs 8.4; newer chips need the version that names them
+_REPORT_LINES = 12
+
+
+def attach_target(module: Any, device: Device) -> None:
+    """IREE's flags refuse several GPUs, such as sm_90, so a GPU's attribute is written out."""
+    if device.is_cpu:
+        return
+    if device.target == CUDA:
+        names, formats = ("cuda", "cuda"), "cuda-nvptx-fb"
+        arch, features = (
+            device.arch + "a" * ("wgmma" in device.matrix),
+            f"+ptx{_PTX_VERSIONS.get(device.capability, 78)}",
+        )
+        compute, storage = "fp64|fp32|fp16|int64|int32|int16|int8", "b64|b32|b16|b8"
+    else:
+        names, formats, arch, features = ("vulkan", "vulkan-spirv"), "vulkan-spirv-fb", "", "spirv:v1.6,cap:Shader"
+        compute, storage = "fp32|fp16|int32|int16|int8", "b32|b16|b8"
+    threads, (width, height) = device.max_threads, device.max_groups
+    module.attributes["hal.device.targets"] = ir.Attribute.parse(f"""[#hal.device.target<"{names[0]}", [
+        #hal.executable.target<"{names[1]}", "{formats}", {{iree_codegen.target_info = #iree_gpu.target<
+            arch = "{arch}", features = "{features}", wgp = <compute = {compute}, storage = {storage},
+            subgroup = {"shuffle|arithmetic" if device.subgroup else "none"}, dot = {"dp4xi8toi32" if device.dot else "none"},
+            subgroup_size_choices = [{device.subgroup or 32}], max_workgroup_sizes = [{threads}, {threads}, 64],
+            max_thread_count_per_workgroup = {threads}, max_workgroup_memory_bytes = {device.shared_bytes},
+            max_workgroup_counts = [{width}, {height}, {height}]>>}}>]> : !hal.device]""")
+
+
+def _flags(device: Device) -> list[str]:
+    flags = ["--iree-input-type=none", "--iree-opt-const-eval=false", "--mlir-print-op-on-diagnostic=false"]
+    if device.is_cpu:
+        flags += [
+            "--iree-hal-target-device=local",
+            "--iree-hal-local-target-device-backends=llvm-cpu",
+            f"--iree-llvmcpu-target-triple={device.machine}-unknown-unknown-eabi-elf",
+            f"--iree-llvmcpu-target-cpu={'x86-64' if device.machine == 'x86_64' else 'generic'}",
+            "--iree-llvmcpu-target-cpu-features=" + ",".join(f"+{feature}" for feature in device.features),
+            "--iree-llvmcpu-stack-allocation-limit=65536",
+        ]
+    return flags
+
+
+def run_compiler(source: bytes, device: Device, *flags: str) -> bytes:
+    command = [find_tool("iree-compile"), "-", *_flags(device), *flags]
+    try:
+        done = subprocess.run(
+            command, input=source, capture_output=True, env=os.environ | {"LLVM_DISABLE_SYMBOLIZATION": "1"}
+        )
+    except OSError as error:
+        raise TernqError(f"cannot start IREE's compiler: {error}; reinstall iree-base-compiler") from None
+    if done.returncode == 0:
+        return done.stdout
+    report = "\n".join(line[:400] for line in done.stderr.decode(errors="replace").splitlines()[:_REPORT_LINES])
+    verdict = "refused this function" if done.returncode == 1 else f"crashed (status {done.returncode})"
+    raise TernqError(
+        f"IREE's compiler {verdict} for {device.target} ({device.arch}). Rewrite the operation that it names, or try "
+        f"another target, and please report it.\n{report}"
+    )

@@ -1,0 +1,127 @@
+"""From a JAX function to StableHLO text, with the arrays that it closes over kept out of the text."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from ternq_iree.errors import TernqError
+from ternq_iree.frontend.primitives import PLATFORM, parameter_p
+from ternq_iree.runtime.arrays import Spec
+from ternq_iree.runtime.memory import snapshot
+
+_SMALLEST_PARAMETER = 64  # elements; smaller constants are better folded
+
+
+@dataclass(frozen=True)
+class Traced:
+    """Empty arguments and results are left out of the StableHLO function."""
+
+    located: str  # with the source lines, for errors
+    program: str  # without them, so that moving code does not miss the cache
+    parameters: dict[str, Any]
+    results: tuple[Spec, ...]
+    result_tree: Any
+
+
+def trace(function: Callable[..., Any], arguments: Sequence[jax.ShapeDtypeStruct]) -> Traced:
+    """`function` takes flat arguments."""
+    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    results, result_tree = jax.tree.flatten(shapes)
+    for value in (*arguments, *results):
+        check_dtype(value.dtype)
+    lifter = _Lifter()
+    lifted = lifter.lift(closed)
+
+    def main(*present: Any) -> list[Any]:
+        given = iter(present)
+        values = [jnp.zeros(a.shape, a.dtype) if 0 in a.shape else next(given) for a in arguments]
+        return [result for result in core.jaxpr_as_fun(lifted)(*values) if 0 not in result.shape]
+
+    traced = jax.jit(main, keep_unused=True).trace(*(argument for argument in arguments if 0 not in argument.shape))
+    try:
+        lowered = traced.lower(lowering_platforms=(PLATFORM,))
+    except (NotImplementedError, ValueError) as error:
+        raise TernqError(
+            f"an operation in this function has no StableHLO form for IREE; take it out: {error}"
+        ) from None
+    specs = tuple(Spec(result.shape, np.dtype(result.dtype)) for result in results)
+    return Traced(lowered.as_text(debug_info=True), lowered.as_text(), lifter.parameters, specs, result_tree)
+
+
+def check_dtype(dtype: Any) -> None:
+    if not isinstance(dtype, np.dtype) or dtype.itemsize > 4 or not (dtype.kind in "biuf" or dtype == jnp.bfloat16):
+        raise TernqError(
+            f"arguments and results must be booleans, or integers or floats of up to 32 bits, got {dtype}; cast it "
+            "(for a random key, pass jax.random.key_data(key))"
+        )
+
+
+class _Lifter:
+    """Replaces constants by named parameters at every depth: an inner `jax.jit` keeps constants of its own."""
+
+    def __init__(self) -> None:
+        self.parameters: dict[str, Any] = {}
+        self._names: dict[Hashable, str] = {}
+        self._lifted: dict[int, tuple[Any, Any]] = {}
+
+    def lift(self, value: Any) -> Any:
+        """A jaxpr, or any other parameter of an equation."""
+        if type(value) in (tuple, list):
+            items = [self.lift(item) for item in value]
+            return value if all(new is old for new, old in zip(items, value, strict=True)) else type(value)(items)
+        if not isinstance(value, core.ClosedJaxpr | core.Jaxpr):
+            return value
+        if id(value) not in self._lifted:
+            is_closed = isinstance(value, core.ClosedJaxpr)
+            self._lifted[id(value)] = value, self._lift_closed(value) if is_closed else self._lift_equations(value)
+        return self._lifted[id(value)][1]
+
+    def _lift_equations(self, jaxpr: Any) -> Any:
+        equations = []
+        for equation in jaxpr.eqns:
+            params = {name: self.lift(value) for name, value in equation.params.items()}
+            changed = any(params[name] is not value for name, value in equation.params.items())
+            equations.append(equation.replace(params=params) if changed else equation)
+        return (
+            jaxpr if all(a is b for a, b in zip(equations, jaxpr.eqns, strict=True)) else jaxpr.replace(eqns=equations)
+        )
+
+    def _lift_closed(self, closed: Any) -> Any:
+        jaxpr = self._lift_equations(closed.jaxpr)
+        if not any(map(_is_parameter, closed.consts)):
+            return closed if jaxpr is closed.jaxpr else core.ClosedJaxpr(jaxpr, closed.consts)
+
+        def with_parameters(*arguments: Any) -> Any:
+            constants = [
+                self._parameter(constant) if _is_parameter(constant) else constant for constant in closed.consts
+            ]
+            return core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, constants))(*arguments)
+
+        return jax.make_jaxpr(with_parameters)(*closed.in_avals)
+
+    def _parameter(self, constant: Any) -> Any:
+        array = constant if isinstance(constant, jax.Array) else np.asarray(constant)
+        key = (
+            id(array) if isinstance(array, jax.Array) else (array.ctypes.data, array.shape, array.strides, array.dtype)
+        )
+        if key not in self._names:
+            self._names[key] = f"parameter{len(self._names)}"
+            self.parameters[self._names[key]] = snapshot(array)
+        # IREE's own ops have no unsigned types.
+        stored = np.dtype(f"i{array.dtype.itemsize}") if array.dtype.kind == "u" else array.dtype
+        value = parameter_p.bind(name=self._names[key], shape=array.shape, dtype=stored)
+        return value if stored == array.dtype else jax.lax.bitcast_convert_type(value, array.dtype)
+
+
+def _is_parameter(constant: Any) -> bool:
+    if isinstance(constant, jax.core.Tracer):
+        raise TernqError("a compiled function cannot close over a traced value; call it outside jax.jit and jax.grad")
+    dtype = constant.dtype
+    is_weight = constant.ndim >= 3 and constant.size > 0
+    plain = isinstance(dtype, np.dtype) and dtype.itemsize <= 4 and (dtype.kind in "iuf" or dtype == jnp.bfloat16)
+    return plain and (is_weight or constant.size >= _SMALLEST_PARAMETER)

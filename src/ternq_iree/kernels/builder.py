@@ -1,0 +1,222 @@
+"""Buffers, control flow and the `hal.executable.source` around a kernel's body."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, builtin, func, gpu, hal, memref, scf, vector
+
+from ternq_iree.devices import CUDA, Device
+from ternq_iree.errors import TernqError
+from ternq_iree.kernels.values import I32, I64, Index, Type, Value, as_value, from_lanes, minimum
+
+_UNBOUNDED = 2**31 - 1  # the size declared for every binding: kernels bound their own accesses
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One dispatch. Its bindings are `inputs` buffers, then the result.
+
+    `tokens` is None where the count is known only at run time, and then arrives as the one push constant.
+    """
+
+    name: str
+    inputs: int
+    tokens: int | None
+    grid: Callable[[Index], tuple[Index, Index]]  # from the token count
+    body: Callable[["Builder"], None]
+    threads: int = 1
+
+
+class Buffer:
+    """Memory addressed in elements. `width` is the lanes of every access, where the target has to know it."""
+
+    def __init__(self, mlir: Any, element: Type, width: int = 0):
+        self.mlir, self.element, self._width = mlir, element, width
+
+    def load(self, at: Index, lanes: int = 0) -> Value:
+        """`lanes` elements from `at`. On a GPU, `at` is a multiple of `lanes`."""
+        type = self.element * lanes
+        if lanes == self._width:
+            return Value(memref.load(self.mlir, [self._index(at)]), type)
+        if self._width:
+            raise TypeError(f"a buffer bound for {self._width} lanes was read for {lanes}")
+        return self._load_vector(at, type)
+
+    def store(self, at: Index, value: Value) -> None:
+        if value.type.lanes == self._width:
+            memref.store(value.mlir, self.mlir, [self._index(at)])
+        else:
+            self._store_vector(at, value)
+
+    def _load_vector(self, at: Index, type: Type) -> Value:
+        return Value(vector.load(type.mlir, self.mlir, [self._index(at)], alignment=self._alignment(type)), type)
+
+    def _store_vector(self, at: Index, value: Value) -> None:
+        vector.store(value.mlir, self.mlir, [self._index(at)], alignment=self._alignment(value.type))
+
+    def _alignment(self, type: Type) -> int:
+        return type.total_bits // 8
+
+    def address(self, at: Index = 0) -> Value:
+        """The byte address of an element, for inline assembly."""
+        start = Value(arith.index_castui(I64.mlir, memref.extract_aligned_pointer_as_index(self.mlir)), I64)
+        return start + as_value(at).to(I64, signed=False) * (self.element.bits // 8)
+
+    def _index(self, at: Index) -> Any:
+        index = ir.IndexType.get()
+        if isinstance(at, int):
+            return arith.constant(index, at // max(self._width, 1))
+        if at.addend % max(self._width, 1):
+            return arith.index_castui(index, (at // self._width).mlir)
+        base = at.base // self._width if self._width else at.base
+        return arith.addi(arith.index_castui(index, base.mlir), arith.constant(index, at.addend // max(self._width, 1)))
+
+
+class _CpuBuffer(Buffer):
+    def _alignment(self, type: Type) -> int:
+        return type.bits // 8
+
+
+class _ScalarBuffer(Buffer):
+    """SPIR-V memory bound without a width: a vector is accessed a lane at a time."""
+
+    def _load_vector(self, at: Index, type: Type) -> Value:
+        return from_lanes([self.load(at + lane) for lane in range(type.lanes)])
+
+    def _store_vector(self, at: Index, value: Value) -> None:
+        for lane, scalar in enumerate(value.lanes()):
+            self.store(at + lane, scalar)
+
+
+class Builder:
+    """What a kernel's body sees of its dispatch."""
+
+    def __init__(self, kernel: Kernel, device: Device, layout: Any):
+        self.device, self._kernel, self._layout = device, kernel, layout
+        self.tokens: Index = kernel.tokens or Value(
+            hal.InterfaceConstantLoadOp(I32.mlir, layout, _index_attribute(0)).result, I32
+        )
+        x, y, z = (_from_index(hal.InterfaceWorkgroupIDOp(_index_attribute(axis)).result) for axis in range(3))
+        rows = kernel.grid(self.tokens)[1]
+        if not (isinstance(rows, int) and rows <= device.max_groups[1]):
+            # Long grids continue along z. The surplus groups repeat the last one, which is harmless.
+            y = minimum(z * device.max_groups[1] + y, rows - 1)
+        self.group_x, self.group_y = x, y
+
+    @property
+    def thread(self) -> Value:
+        return _from_index(gpu.ThreadIdOp(gpu.Dimension.x).result)
+
+    def bind(self, binding: int, element: Type = I32, lanes: int = 0) -> Buffer:
+        """A view of a binding; -1 is the result. SPIR-V gets wide accesses only if all of them have `lanes`."""
+        binding %= self._kernel.inputs + 1
+        width = lanes if self.device.is_spirv else 0
+        space = ir.Attribute.parse("#gpu.address_space<global>") if self.device.target == CUDA else None
+        type = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], (element * width).mlir, memory_space=space)
+        size = arith.constant(ir.IndexType.get(), _UNBOUNDED // max(width, 1))
+        subspan = hal.InterfaceBindingSubspanOp(
+            type,
+            self._layout,
+            _index_attribute(binding),
+            [size],
+            alignment=_index_attribute(4 if self.device.is_cpu else 16),
+            descriptor_flags=hal.DescriptorFlags.ReadOnly if binding < self._kernel.inputs else None,
+        )
+        return self._buffer(subspan.result, element, width)
+
+    def scratch(self, count: int, element: Type = I32, lanes: int = 0) -> Buffer:
+        """Memory of one workgroup: shared memory on a GPU, the stack on a CPU."""
+        if self.device.is_cpu:
+            return _CpuBuffer(memref.alloca(ir.MemRefType.get([count], element.mlir), [], [], alignment=64), element)
+        width = lanes if self.device.is_spirv else 0
+        space = ir.Attribute.parse("#gpu.address_space<workgroup>")
+        type = ir.MemRefType.get([count // max(width, 1)], (element * width).mlir, memory_space=space)
+        return self._buffer(memref.alloc(type, [], [], alignment=16), element, width)
+
+    def _buffer(self, mlir: Any, element: Type, width: int) -> Buffer:
+        kind = _CpuBuffer if self.device.is_cpu else _ScalarBuffer if self.device.is_spirv and not width else Buffer
+        return kind(mlir, element, width)
+
+
+def barrier() -> None:
+    gpu.BarrierOp()
+
+
+def prefetch(buffer: Buffer, at: Index) -> None:
+    """Start a CPU's load of a cache line into L2. Addresses past the buffer are harmless."""
+    memref.prefetch(buffer.mlir, [buffer._index(at)], False, 2, True)
+
+
+def loop(count: Index, body: Callable[[Any, list[Value]], Any], carried: Sequence[Value] = ()) -> list[Value]:
+    """Run `carried = body(step, carried)` for each step below `count`. A single step is built without a loop."""
+    if isinstance(count, int) and count <= 1:
+        return list((body(0, list(carried)) if count else carried) or ())
+    start, stop, step = (as_value(bound).mlir for bound in (0, count, 1))
+    op = scf.ForOp(start, stop, step, [value.mlir for value in carried])
+
+    def typed(values: Sequence[Any]) -> list[Value]:
+        return [Value(mlir, like.type) for mlir, like in zip(values, carried, strict=True)]
+
+    with ir.InsertionPoint(op.body):
+        results = body(Value(op.induction_variable, I32), typed(op.inner_iter_args))
+        scf.YieldOp([value.mlir for value in results or ()])
+    return typed(op.results)
+
+
+@contextlib.contextmanager
+def when(condition: Value | bool) -> Iterator[None]:
+    if condition is True:
+        yield
+        return
+    op = scf.IfOp(as_value(condition, Type(False, 1)).mlir)
+    with ir.InsertionPoint(op.then_block):
+        yield
+        scf.YieldOp([])
+
+
+def emit_executable(kernel: Kernel, device: Device, symbol: str) -> None:
+    """Build the kernel at the insertion point. `flow.dispatch` calls it as `@symbol::@symbol`."""
+    bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * kernel.inputs
+    layout = ir.Attribute.parse(
+        f"#hal.pipeline.layout<constants = {int(kernel.tokens is None)}, "
+        f"bindings = [{', '.join(bindings)}, #hal.pipeline.binding<storage_buffer>]>"
+    )
+    source = hal.ExecutableSourceOp(symbol, sym_visibility="private")
+    with ir.InsertionPoint(source.regions[0].blocks.append()):
+        export = hal.ExecutableExportOp(symbol, layout, ordinal=_index_attribute(0))
+        _emit_grid(kernel, device, export.regions[0])
+        with ir.InsertionPoint(builtin.ModuleOp().body):
+            function = func.FuncOp(symbol, ([], []))
+            size = "" if device.is_cpu else f" workgroup_size = [{kernel.threads}, 1, 1]"
+            function.attributes["translation_info"] = ir.Attribute.parse(
+                f"#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{size}>"
+            )
+            with ir.InsertionPoint(function.add_entry_block()):
+                kernel.body(Builder(kernel, device, layout))
+                func.ReturnOp([])
+        hal.ExecutableSourceEndOp()
+
+
+def _emit_grid(kernel: Kernel, device: Device, region: Any) -> None:
+    workload = [ir.IndexType.get()] * (kernel.tokens is None)
+    block = region.blocks.append(ir.Type.parse("!hal.device"), *workload)
+    with ir.InsertionPoint(block):
+        x, y = kernel.grid(kernel.tokens or _from_index(block.arguments[1]))
+        if isinstance(x, int) and x > device.max_groups[0]:
+            raise TernqError(
+                f"{kernel.name} needs {x} workgroups along one axis and {device.arch} allows {device.max_groups[0]}; "
+                "split the weights by rows"
+            )
+        counts = x, minimum(y, device.max_groups[1]), (y - 1) // device.max_groups[1] + 1
+        hal.ReturnOp([arith.index_castui(ir.IndexType.get(), as_value(count).mlir) for count in counts])
+
+
+def _from_index(value: Any) -> Value:
+    return Value(arith.index_castui(I32.mlir, value), I32)
+
+
+def _index_attribute(number: int) -> Any:
+    return ir.IntegerAttr.get(ir.IndexType.get(), number)

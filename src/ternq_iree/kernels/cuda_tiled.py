@@ -1,0 +1,237 @@
+"""The CUDA prefill kernels. Asynchronous copies stream both operands through a ring of stages in shared memory.
+
+Each warp owns its row tiles for all of K. It unpacks them in registers, multiplies one activation group in int8, and
+scales that group's sums into float32 totals.
+"""
+
+import abc
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from ternq_iree.devices import Device
+from ternq_iree.kernels import cuda_isa, floats
+from ternq_iree.kernels.builder import Buffer, Builder, barrier, loop, when
+from ternq_iree.kernels.cuda_fragments import WeightFragments, encoding_of, load_scales
+from ternq_iree.kernels.operands import ACTIVATIONS, CODES, SCALES, Operands
+from ternq_iree.kernels.problem import Matmul, Schedule
+from ternq_iree.kernels.staging import Fragments
+from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant, fma, from_lanes, minimum, select
+from ternq_iree.layout import TILE_ROWS
+
+_WARP = 32
+_TOKENS = Fragments.TOKENS
+_COPY_WORDS = 4
+
+
+@dataclass(frozen=True)
+class _Tiled(Schedule):
+    warps: int
+    tiles: int  # row tiles of a warp
+    octets: int  # groups of 8 tokens in a workgroup
+    blocks: int  # of K in a stage
+    stages: int
+
+    instruction: ClassVar[str]
+
+    @classmethod
+    def refusal(cls, problem: Matmul, device: Device) -> str | None:
+        if cls.instruction not in device.matrix or not problem.rounds_activations:
+            return f"it needs CUDA tensor cores with {cls.instruction}, and int8 activations"
+        return "each expert takes one token" if problem.experts else None
+
+    @property
+    def threads(self) -> int:
+        return self.warps * _WARP
+
+    def staging(self, problem: Matmul) -> Fragments:
+        return Fragments(problem.depth, problem.group)
+
+    def _stage_words(self, problem: Matmul) -> tuple[int, int, int]:
+        """The sizes of a stage's activations, codes and scales."""
+        records, cells = self.blocks * problem.groups_per_block * self.octets, self.warps * self.tiles * self.blocks
+        layout = problem.layout
+        return records * self.staging(problem).record_words, cells * layout.cell_words, cells * layout.scale_words
+
+    def shared_bytes(self, problem: Matmul) -> int:
+        return 4 * self.stages * sum(self._stage_words(problem))
+
+    def adapted(self, problem: Matmul) -> Self:
+        return dataclasses.replace(self, octets=self._octets(problem, self.octets * _TOKENS))
+
+    @staticmethod
+    def _octets(problem: Matmul, most: int) -> int:
+        return ceil_div(problem.columns(most), _TOKENS)
+
+    def misfit(self, problem: Matmul, device: Device) -> str | None:
+        if self.stages < 2 or self.octets > Fragments.SLACK_RECORDS or self.tiles * self.octets > 32:
+            return "it needs two stages or more, and at most 32 tiles of sums in a warp"
+        return super().misfit(problem, device)
+
+    def grid(self, problem: Matmul, slots: Index) -> tuple[Index, Index]:
+        # Workgroups that share weights are neighbours, so that DRAM is read once.
+        return ceil_div(slots, self.octets * _TOKENS), ceil_div(problem.tiles, self.warps * self.tiles)
+
+    @abc.abstractmethod
+    def products(self, k: Builder, staging: Fragments, address: Value, a: list[list[Value]]) -> Iterator[list[Value]]:
+        """For each octet of the records at `address`: the four exact sums of each tile, as float32."""
+
+    def emit(self, k: Builder, problem: Matmul) -> None:
+        operands, fmt, layout, staging = Operands(k, problem), problem.format, problem.layout, self.staging(problem)
+        lane, warp = k.thread % _WARP, k.thread // _WARP
+        x_words, code_words, scale_words = self._stage_words(problem)
+        stage_words, encoding = x_words + code_words + scale_words, encoding_of(fmt, centred=True)
+        shared = k.scratch(self.stages * stage_words)
+        first_tile, steps = (k.group_y * self.warps + warp) * self.tiles, ceil_div(problem.blocks, self.blocks)
+
+        def start_copies(step: Index, stage: Index) -> None:
+            with when(step < steps):
+                self._copy_stage(k, problem, operands, shared, step * self.blocks, stage * stage_words)
+            cuda_isa.commit_copies()
+
+        def add_block(block: Index, within: Index, start: Index, totals: list[Value]) -> list[Value]:
+            cells = [(warp * self.tiles + tile) * self.blocks + within for tile in range(self.tiles)]
+            for plane in range(len(fmt.planes)):
+                codes_at = [start + x_words + cell * layout.cell_words + plane * layout.plane_words for cell in cells]
+                fragments = [WeightFragments(k.device, fmt, lane, shared, at) for at in codes_at]
+                source, scales_at = k.bind(SCALES), [operands.tile(first_tile + tile) for tile in range(self.tiles)]
+                if layout.scale_words:
+                    first = start + x_words + code_words + plane * TILE_ROWS // 2
+                    source, scales_at = shared, [first + cell * layout.scale_words for cell in cells]
+                w_scales = [
+                    [scale * (1 / encoding.gain) for scale in load_scales(k.device, fmt, lane, source, at)()]
+                    for at in scales_at
+                ]
+                if problem.blocks % self.blocks:
+                    w_scales = [[select(block < problem.blocks, scale, 0.0) for scale in pair] for pair in w_scales]
+                for group in range(problem.groups_per_block):
+                    records = start + (within * problem.groups_per_block + group) * self.octets * staging.record_words
+                    a = [fragment.operands(group, encoding) for fragment in fragments]
+                    for octet, sums in enumerate(
+                        self.products(k, staging, cuda_isa.shared_address(shared, records), a)
+                    ):
+                        at = records + lane % 4 * 2 + (octet * staging.record_words + staging.scale_offset)
+                        x_scales = shared.load(at, 2).bitcast(F32).lanes()
+                        for i, total in enumerate(sums):
+                            cell = octet * len(sums) + i
+                            totals[cell] = fma(total * x_scales[i % 2], w_scales[i // 4][i // 2 % 2], totals[cell])
+            return totals
+
+        def add_stage(step: Index, carried: list[Value]) -> list[Value]:
+            stage, *totals = carried
+            cuda_isa.await_copies(self.stages - 2, for_wgmma=self.instruction == "wgmma")
+            barrier()
+            start_copies(step + (self.stages - 1), select(stage.equals(0), self.stages - 1, stage - 1))
+            first = step * self.blocks
+            totals = loop(self.blocks, lambda i, totals: add_block(first + i, i, stage * stage_words, totals), totals)
+            return [select(stage.equals(self.stages - 1), 0, stage + 1), *totals]
+
+        for step in range(self.stages - 1):
+            start_copies(step, step)
+        _, *totals = loop(steps, add_stage, [constant(0, I32), *[constant(0, F32)] * (self.octets * self.tiles * 4)])
+        for octet, tile, side in itertools.product(range(self.octets), range(self.tiles), (0, 1)):
+            cell = (octet * self.tiles + tile) * 4 + side
+            slot = k.group_x * (self.octets * _TOKENS) + lane % 4 * 2 + (octet * _TOKENS + side)
+            row = first_tile * TILE_ROWS + lane // 4 * 2 + tile * TILE_ROWS
+            operands.store(slot, row, from_lanes([totals[cell], totals[cell + 2]]))
+
+    def _copy_stage(
+        self, k: Builder, problem: Matmul, operands: Operands, shared: Buffer, first_block: Index, start: Index
+    ) -> None:
+        layout, staging = problem.layout, self.staging(problem)
+        x_words, code_words, _ = self._stage_words(problem)
+        lane, warp = k.thread % _WARP, k.thread // _WARP
+
+        def copy(binding: int, source: Index, target: Index, words: int, end: Index | None, team: int) -> None:
+            """`words` neighbouring words, by a team of threads. What lies at `end` or beyond repeats earlier words."""
+            for first in range(0, words, team * _COPY_WORDS):
+                offset = (lane if team == _WARP else k.thread) * _COPY_WORDS + first
+                at = source + offset if end is None else minimum(source + offset, end - _COPY_WORDS)
+                with when(offset < words if first + team * _COPY_WORDS > words else True):
+                    cuda_isa.copy_async(cuda_isa.shared_address(shared, target + offset), k.bind(binding).address(at))
+
+        ragged, run = problem.blocks % self.blocks != 0, self.octets * staging.record_words
+        for within in range(self.blocks * problem.groups_per_block):
+            group = first_block * problem.groups_per_block + within
+            source = staging.record(k.tokens, k.group_x * (self.octets * _TOKENS), minimum(group, staging.groups - 1))
+            copy(ACTIVATIONS, source, start + within * run, run, None, self.threads)
+        for number in range(self.tiles):
+            index = warp * self.tiles + number
+            tile = operands.tile(k.group_y * (self.warps * self.tiles) + index)
+            for binding, where, target, words in (
+                (CODES, operands.codes_at, x_words, self.blocks * layout.cell_words),
+                (SCALES, operands.scales_at, x_words + code_words, self.blocks * layout.scale_words),
+            ):
+                end = where(tile, problem.blocks) if ragged else None
+                copy(binding, where(tile, first_block), start + index * words + target, words, end, _WARP)
+
+    @classmethod
+    def _fitted(cls, problem: Matmul, device: Device, warps: int, tiles: int, octets: int, depth: int) -> Self:
+        """With stages of about `depth` weights, and as many of them, up to four, as shared memory holds."""
+        blocks = min(max(1, depth // problem.format.block), problem.blocks)
+        stage_bytes = cls(warps, tiles, octets, blocks, 1).shared_bytes(problem)
+        return cls(warps, tiles, octets, blocks, max(2, min(4, device.shared_bytes // stage_bytes)))
+
+
+@dataclass(frozen=True)
+class CudaTiled(_Tiled):
+    family = "cuda-tiled"
+    summary = "int8 tensor cores (mma) behind asynchronous copies"
+    instruction = "mma"
+
+    @classmethod
+    def default(cls, problem: Matmul, device: Device) -> Self:
+        return cls._fitted(problem, device, 4, 2, ceil_div(problem.columns(64), _TOKENS), 128)
+
+    @classmethod
+    def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
+        for (warps, tiles), most, depth in itertools.product(((4, 1), (9, 1), (4, 2), (8, 2)), (32, 64), (128, 512)):
+            yield cls._fitted(problem, device, warps, tiles, ceil_div(problem.columns(most), _TOKENS), depth)
+
+    def products(self, k: Builder, staging: Fragments, address: Value, a: list[list[Value]]) -> Iterator[list[Value]]:
+        count = min(staging.chunks, 4)
+        for octet in range(self.octets):
+            start = address + k.thread % (8 * count) * 16 + octet * staging.record_words * 4
+            b = [
+                r
+                for first in range(0, staging.chunks, count)
+                for r in cuda_isa.load_matrices(start + first * 128, count)
+            ]
+            seeds = [constant(floats.MAGIC_BITS, I32)] * 4
+            yield [total.bitcast(F32) - floats.MAGIC for tile in a for total in cuda_isa.mma_steps(tile, b, seeds)]
+
+
+@dataclass(frozen=True)
+class CudaWgmma(_Tiled):
+    family = "cuda-wgmma"
+    summary = "Hopper's int8 tensor cores (wgmma) behind asynchronous copies"
+    instruction = "wgmma"
+
+    @staticmethod
+    def _octets(problem: Matmul, most: int) -> int:
+        """`wgmma` takes 8, 16 or 24 tokens, or a multiple of 16."""
+        octets = ceil_div(problem.columns(most), _TOKENS)
+        return octets + (octets % 2 if octets > 3 else 0)
+
+    @classmethod
+    def default(cls, problem: Matmul, device: Device) -> Self:
+        return cls._fitted(problem, device, 8, 1, cls._octets(problem, 128), 256)
+
+    @classmethod
+    def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
+        for warps, most, depth in itertools.product((4, 8, 12, 16), (32, 64, 128), (128, 256, 512)):
+            if warps * most <= 12 * 128 and problem.batch <= 16 * most:
+                yield cls._fitted(problem, device, warps, 1, cls._octets(problem, most), depth)
+
+    def misfit(self, problem: Matmul, device: Device) -> str | None:
+        if self.warps % 4 or self.tiles != 1 or (self.octets > 3 and self.octets % 2):
+            return "wgmma needs warps in fours, one tile each, and 8, 24 or a multiple of 16 tokens"
+        return super().misfit(problem, device)
+
+    def products(self, k: Builder, staging: Fragments, address: Value, a: list[list[Value]]) -> Iterator[list[Value]]:
+        first = cuda_isa.matrix_descriptor(address, 128, staging.record_words * 4)
+        sums = cuda_isa.wgmma(a[0], [first + step * 16 for step in range(staging.chunks // 2)], self.octets * _TOKENS)
+        for octet in range(self.octets):
+            yield [total.to(F32) for total in sums[4 * octet : 4 * octet + 4]]

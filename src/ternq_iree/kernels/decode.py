@@ -1,0 +1,113 @@
+"""From words of the device layout to codes and levels. Every function takes scalars or vectors of int32."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ternq_iree.devices import CUDA, Device
+from ternq_iree.formats import Format
+from ternq_iree.kernels import floats
+from ternq_iree.kernels.builder import loop
+from ternq_iree.kernels.gpu_isa import permute_bytes
+from ternq_iree.kernels.values import F32, I16, I32, Index, Value, as_value, pick
+from ternq_iree.layout import layout_of
+
+EACH_BYTE = 0x01010101
+_EVEN_BYTES = 0x00FF00FF
+
+
+def group_size(fmt: Format) -> int:
+    """The activations that share a scale: 128, or fewer where the weights' scale changes sooner."""
+    return min(fmt.block, 128)
+
+
+def quad_codes(device: Device, fmt: Format, word: Value, digit: Index) -> Value:
+    """The same digit of each byte of `word`, one to a byte."""
+    if fmt.radix == 256:
+        return word
+    if fmt.radix != 3:
+        return word >> digit * fmt.code_bits & (fmt.radix - 1) * EACH_BYTE
+    # A byte is a fraction in 256ths, so floor(byte * 3**p / 256) is the number that its first p digits spell.
+    # Neighbouring digits share these prefixes.
+    power = pick(digit, [3**p for p in range(5)])
+    longer = _prefixes(device, word, power * 3)
+    return longer if digit == 0 else longer - _prefixes(device, word, power) * 3
+
+
+def _prefixes(device: Device, word: Value, power: Index) -> Value:
+    """floor(byte * power / 256) for each byte: the even and the odd bytes are multiplied as 16-bit numbers."""
+    even, odd = word & _EVEN_BYTES, word >> 8 & _EVEN_BYTES
+    if device.is_cpu and word.type.lanes:  # 16-bit lanes multiply twice as fast
+        factor = as_value(power).to(I16).broadcast(2 * word.type.lanes)
+        even, odd = ((half.bitcast(I16) * factor).bitcast(I32) for half in (even, odd))
+    else:
+        even, odd = even * power, odd * power
+    if device.target == CUDA:
+        return permute_bytes(even, odd, 0x7351)
+    return even >> 8 & _EVEN_BYTES | odd & ~_EVEN_BYTES
+
+
+def odd_bytes_as_word(pair: Value) -> Value:
+    """The word that `Layout.quads` describes, from two odd bytes in the low half of `pair`."""
+    ahead = pair * 3 & 0xFF | (pair & 0xFF00) * 3 & 0xFF00
+    return pair & 0xFFFF | ahead << 16
+
+
+def levels(device: Device, fmt: Format, word: Value, digit: Index) -> list[Value]:
+    """The neighbouring weights in one digit of `word`, before their scale, as float32: four, or two 16-bit floats."""
+    if fmt.is_float:
+        return [floats.widen(device, word >> shift, fmt.name) for shift in (0, 16)]
+    codes, zero, mask = quad_codes(device, fmt, word, digit), fmt.zero, 0xFF
+    if fmt.radix == 256:
+        codes, zero = codes ^ 0x80 * EACH_BYTE, 128
+    elif fmt.slope == 2:
+        codes = codes << 1
+
+    def level(bits: Value, place: int) -> Value:
+        # Under an exponent of 23 - place, the byte at bit `place` reads as 2**(23 - place) + byte: no conversion.
+        return (bits & mask << place | 150 - place << 23).bitcast(F32) - (2.0 ** (23 - place) + zero)
+
+    return [level(bits, place) for bits in (codes, codes >> 16) for place in (0, 8)]
+
+
+def weights_per_digit(fmt: Format) -> int:
+    """How many weights one digit of one word holds."""
+    return 2 if fmt.is_float else 4
+
+
+@dataclass(frozen=True)
+class Run:
+    """Neighbouring weights from `first` on: one digit of each of `words`, then the next digit, and so on."""
+
+    words: range
+    digits: range
+    first: int
+
+
+def runs_of(fmt: Format, group: int) -> list[Run]:
+    """The runs that make up one activation group of a block."""
+    per_digit = weights_per_digit(fmt)
+    count = group_size(fmt) // per_digit
+    quads = layout_of(fmt).quads[group * count : (group + 1) * count]
+    rows = [list(row) for _, row in itertools.groupby(quads, lambda quad: (quad.digit, quad.region))]
+    runs, first = [], group * group_size(fmt)
+    for _, same_words in itertools.groupby(rows, lambda row: row[0].region):
+        head, *rest = same_words
+        step = rest[0][0].digit - head[0].digit if rest else 1
+        digits = range(head[0].digit, head[0].digit + step * (len(rest) + 1), step)
+        runs.append(Run(range(head[0].word, head[-1].word + 1), digits, first))
+        first += len(head) * len(digits) * per_digit
+    return runs
+
+
+def loop_over_digits(
+    fmt: Format, run: Run, step: Callable[[Index, Index, list[Value]], list[Value]], carried: Sequence[Value]
+) -> list[Value]:
+    """`carried = step(digit, first weight, carried)` for each digit of a run."""
+
+    def body(index: Index, values: list[Value]) -> list[Value]:
+        stride = abs(run.digits.step)
+        digit = run.digits.start + index * stride if run.digits.step > 0 else run.digits.start - index * stride
+        return step(digit, run.first + index * (len(run.words) * weights_per_digit(fmt)), values)
+
+    return loop(len(run.digits), body, carried)

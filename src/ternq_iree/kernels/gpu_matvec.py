@@ -1,0 +1,210 @@
+"""Multi-column mat-vecs for any GPU. A thread decodes four rows of a block once, and uses them for every column.
+
+A workgroup's threads split K, and meet only through shared memory, so the subgroup size does not matter.
+"""
+
+import abc
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from ternq_iree.devices import Device
+from ternq_iree.kernels import decode, floats, gpu_isa
+from ternq_iree.kernels.builder import Builder, barrier, loop, when
+from ternq_iree.kernels.operands import ACTIVATIONS, CODES, SCALES, Operands
+from ternq_iree.kernels.problem import Matmul, Schedule
+from ternq_iree.kernels.staging import CHUNK, Columns, Floats
+from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant, fma, from_lanes, pick
+from ternq_iree.layout import TILE_ROWS
+
+_ROWS = 4  # of a thread: one 16-byte load holds a word of each
+_TEAM = TILE_ROWS // _ROWS
+
+
+class _Rows:
+    """The weights of one thread."""
+
+    def __init__(self, k: Builder, problem: Matmul, operands: Operands, tile: Index, part: Value):
+        self.device, self.problem = k.device, problem
+        self._operands, self._tile, self._part = operands, operands.tile(tile), part
+        self._codes = k.bind(CODES, lanes=4)
+        self._scales = k.bind(SCALES, lanes=2 if problem.layout.scale_words else 0)
+
+    def words(self, block: Index, plane: int, word: int) -> list[Value]:
+        at = self._operands.codes_at(self._tile, block, plane) + word * TILE_ROWS
+        if word < self.problem.layout.words:
+            return self._codes.load(at + self._part * _ROWS, 4).lanes()
+        pairs = self._codes.load(at + self._part // 2 * 4, 4).lanes()
+        mine = [pick(self._part % 2, pairs[i::2]) for i in (0, 1)]
+        return [decode.odd_bytes_as_word(pair >> shift) for pair in mine for shift in (0, 16)]
+
+    def scales(self, block: Index, plane: int) -> list[Value]:
+        at = self._operands.scales_at(self._tile, block, plane)
+        if not self.problem.layout.scale_words:
+            return [self._scales.load(at).bitcast(F32)] * _ROWS
+        pairs = self._scales.load(at + self._part * 2, 2).lanes()
+        return [floats.widen(self.device, pair >> shift, "f16", finite=True) for pair in pairs for shift in (0, 16)]
+
+
+@dataclass(frozen=True)
+class _MatVec(Schedule):
+    tiles: int  # row tiles in a workgroup
+    splits: int  # threads that share a row
+    columns: int
+
+    ordering_fields: ClassVar = ("splits",)
+    most_columns: ClassVar[int] = 8
+
+    @property
+    def threads(self) -> int:
+        return self.tiles * self.splits * _TEAM
+
+    def shared_bytes(self, problem: Matmul) -> int:
+        return self.threads * self.columns * _ROWS * 4 if self.splits > 1 else 0
+
+    def adapted(self, problem: Matmul) -> Self:
+        return dataclasses.replace(self, columns=problem.columns(self.columns))
+
+    def misfit(self, problem: Matmul, device: Device) -> str | None:
+        if self.columns > (1 if problem.experts else 16):
+            return "it has too many columns"
+        return super().misfit(problem, device)
+
+    @classmethod
+    def default(cls, problem: Matmul, device: Device) -> Self:
+        columns = problem.columns(cls.most_columns)
+        passes = ceil_div(problem.batch, cls.most_columns)
+        # Split K until every multiprocessor has about 512 threads, and then evenly.
+        wanted = min(ceil_div(device.units * 512, problem.tiles * passes * _TEAM), 32, problem.blocks)
+        splits = ceil_div(problem.blocks, ceil_div(problem.blocks, wanted))
+        return cls(min(max(1, 16 // splits), problem.tiles), splits, columns)
+
+    @classmethod
+    def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
+        even_splits = {ceil_div(problem.blocks, ceil_div(problem.blocks, most)) for most in (1, 4, 8, 16, 24, 48)}
+        for tiles, splits, most in itertools.product((1, 2, 4, 8), sorted(even_splits), (4, 8, 16)):
+            if 32 <= tiles * splits * _TEAM <= 512:
+                yield cls(tiles, splits, problem.columns(most))
+
+    def grid(self, problem: Matmul, slots: Index) -> tuple[Index, Index]:
+        return ceil_div(problem.tiles, self.tiles), ceil_div(slots, self.columns)
+
+    @abc.abstractmethod
+    def group_sums(
+        self, k: Builder, rows: _Rows, tokens: list[Index], block: Index, group: int, plane: int
+    ) -> list[Value]:
+        """For each column and row: one group's products, before the weights' scale."""
+
+    def emit(self, k: Builder, problem: Matmul) -> None:
+        operands, teams = Operands(k, problem), self.tiles * _TEAM
+        team, split = k.thread % teams, k.thread // teams
+        rows = _Rows(k, problem, operands, k.group_x * self.tiles + team // _TEAM, team % _TEAM)
+        first_slot, first_row = k.group_y * self.columns, k.group_x * (self.tiles * TILE_ROWS)
+        tokens = [operands.token(first_slot + column) for column in range(self.columns)]
+
+        def add_block(step: Index, totals: list[Value]) -> list[Value]:
+            block = split + step * self.splits
+            for plane in range(len(problem.format.planes)):
+                scales = rows.scales(block, plane)
+                for group in range(problem.groups_per_block):
+                    sums = self.group_sums(k, rows, tokens, block, group, plane)
+                    totals = [fma(sums[i], scales[i % _ROWS], total) for i, total in enumerate(totals)]
+            return totals
+
+        steps: Index = problem.blocks // self.splits
+        if problem.blocks % self.splits:
+            steps = (problem.blocks + self.splits - 1 - split) // self.splits
+        totals = loop(steps, add_block, [constant(0, F32)] * (self.columns * _ROWS))
+        vectors = [from_lanes(totals[i : i + _ROWS]) for i in range(0, len(totals), _ROWS)]
+        if self.splits == 1:
+            for column, vector in enumerate(vectors):
+                operands.store(first_slot + column, first_row + team * _ROWS, vector)
+            return
+
+        width = teams * _ROWS
+        shared = k.scratch(self.splits * self.columns * width, F32)
+        for column, vector in enumerate(vectors):
+            shared.store(split * (self.columns * width) + team * _ROWS + column * width, vector)
+        barrier()
+        for first in range(0, self.columns * width, self.threads):
+            cell = k.thread + first
+            with when(cell < self.columns * width):
+                parts = [shared.load(cell + part * self.columns * width) for part in range(self.splits)]
+                total = functools.reduce(Value.__add__, parts)
+                operands.store(first_slot + cell // width, first_row + cell % width, total)
+
+
+@dataclass(frozen=True)
+class GpuDot(_MatVec):
+    family = "gpu-dot"
+    summary = "packed int8 dot products"
+
+    @classmethod
+    def refusal(cls, problem: Matmul, device: Device) -> str | None:
+        if device.is_cpu or not device.dot or not problem.rounds_activations:
+            return "it needs a GPU with integer dot products, and int8 activations"
+        return None
+
+    def staging(self, problem: Matmul) -> Columns:
+        return Columns(problem.depth, problem.group)
+
+    def group_sums(
+        self, k: Builder, rows: _Rows, tokens: list[Index], block: Index, group: int, plane: int
+    ) -> list[Value]:
+        problem, fmt, staging = rows.problem, rows.problem.format, self.staging(rows.problem)
+        activations, index = k.bind(ACTIVATIONS, lanes=4), block * problem.groups_per_block + group
+        quads = problem.layout.quads[group * problem.group // 4 : (group + 1) * problem.group // 4]
+        words = {word: rows.words(block, plane, word) for word in sorted({quad.word for quad in quads})}
+        sums = [constant(0, I32)] * (len(tokens) * _ROWS)
+        for chunk in range(staging.chunks):
+            codes = [
+                [decode.quad_codes(k.device, fmt, word, quad.digit) for word in words[quad.word]]
+                for quad in quads[chunk * CHUNK // 4 : (chunk + 1) * CHUNK // 4]
+            ]
+            for column, token in enumerate(tokens):
+                bytes_ = activations.load(staging.chunk(token, index, chunk), 4).lanes()
+                for quad, row in itertools.product(range(4), range(_ROWS)):
+                    cell = column * _ROWS + row
+                    sums[cell] = gpu_isa.dot4(k.device, codes[quad][row], bytes_[quad], sums[cell])
+        summaries = [activations.load(staging.chunk(token, index, staging.chunks), 4) for token in tokens]
+        return [
+            (total * fmt.slope - summaries[i // _ROWS][1] * fmt.zero).to(F32) * summaries[i // _ROWS][0].bitcast(F32)
+            for i, total in enumerate(sums)
+        ]
+
+
+@dataclass(frozen=True)
+class GpuFloat(_MatVec):
+    family = "gpu-float"
+    summary = "float32 multiply-adds on unrounded activations"
+
+    @classmethod
+    def refusal(cls, problem: Matmul, device: Device) -> str | None:
+        return "it needs a GPU" if device.is_cpu else None
+
+    def staging(self, problem: Matmul) -> Floats:
+        return Floats(problem.depth, problem.group)
+
+    def group_sums(
+        self, k: Builder, rows: _Rows, tokens: list[Index], block: Index, group: int, plane: int
+    ) -> list[Value]:
+        problem, fmt = rows.problem, rows.problem.format
+        activations = k.bind(ACTIVATIONS, F32, lanes=4)
+        starts = [token * problem.depth + block * fmt.block for token in tokens]
+        sums = [constant(0, F32)] * (len(tokens) * _ROWS)
+        for run in decode.runs_of(fmt, group):
+            words = list(zip(*(rows.words(block, plane, word) for word in run.words), strict=True))
+
+            def add_digit(digit: Index, first: Index, sums: list[Value], words: list = words) -> list[Value]:
+                levels = [[v for word in row for v in decode.levels(k.device, fmt, word, digit)] for row in words]
+                for quad, (column, start) in itertools.product(range(0, len(levels[0]), 4), enumerate(starts)):
+                    xs = activations.load(start + first + quad, 4).lanes()
+                    for i, row in itertools.product(range(4), range(_ROWS)):
+                        sums[column * _ROWS + row] = fma(levels[row][quad + i], xs[i], sums[column * _ROWS + row])
+                return sums
+
+            sums = decode.loop_over_digits(fmt, run, add_digit, sums)
+        return sums

@@ -1,0 +1,110 @@
+"""Rotation and staging of activations on a GPU: one thread for each 16 neighbouring activations.
+
+Threads meet only through shared memory, so the subgroup size does not matter.
+"""
+
+import functools
+
+from ternq_iree.devices import Device
+from ternq_iree.errors import TernqError
+from ternq_iree.kernels import floats, gpu_isa
+from ternq_iree.kernels.builder import Builder, Kernel, barrier, when
+from ternq_iree.kernels.prepare import ACTIVATIONS, SIGNS, Preparation
+from ternq_iree.kernels.staging import CHUNK, Columns, Fragments
+from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, from_lanes, maximum, minimum
+
+
+def kernel(preparation: Preparation, device: Device) -> Kernel:
+    threads = _threads(preparation)
+    if threads > device.max_threads:
+        raise TernqError(
+            f"{device.arch} rotates blocks of at most {device.max_threads * CHUNK}, got {preparation.rotation_block}; "
+            "name your device with arch="
+        )
+    return preparation.kernel(lambda k: _emit(k, preparation), ceil_div(preparation.depth // CHUNK, threads), threads)
+
+
+def _threads(preparation: Preparation) -> int:
+    return max(64, preparation.rotation_block // CHUNK)
+
+
+def _emit(k: Builder, preparation: Preparation) -> None:
+    staging, token, chunks = preparation.staging, k.group_y, preparation.depth // CHUNK
+    chunk = k.group_x * _threads(preparation) + k.thread
+    position, row = minimum(chunk, chunks - 1) * CHUNK, token * preparation.depth
+    x, result = floats.FloatInput(k, ACTIVATIONS, preparation.input), k.bind(-1, lanes=4)
+
+    def signed(values: list[Value]) -> list[Value]:
+        signs = k.bind(SIGNS, F32, lanes=4)
+        factors = [sign for quad in range(0, CHUNK, 4) for sign in signs.load(position + quad, 4).lanes()]
+        return [value * factor for value, factor in zip(values, factors, strict=True)]
+
+    unrotated = preparation.unrotated_position(position)
+    source, target = (position, unrotated) if preparation.inverse else (unrotated, position)
+    values = [value for quad in range(0, CHUNK, 4) for value in x.load(row + source + quad).lanes()]
+    if preparation.inverse:
+        values = signed(_hadamard(k, preparation, values))
+    elif preparation.rotation:
+        values = _hadamard(k, preparation, signed(values))
+
+    if not isinstance(staging, Columns | Fragments):
+        with when(chunk < chunks):
+            for quad in range(0, CHUNK, 4):
+                result.store(row + target + quad, from_lanes(values[quad : quad + 4]).bitcast(I32))
+        return
+
+    def across_group(mine: Value) -> list[Value]:
+        shared = k.scratch(_threads(preparation))
+        shared.store(k.thread, mine)
+        barrier()
+        return [shared.load(k.thread // staging.chunks * staging.chunks + i) for i in range(staging.chunks)]
+
+    peak = functools.reduce(maximum, across_group(functools.reduce(maximum, map(floats.magnitude_bits, values))))
+    factor, scale = floats.int8_scaling(k.device, peak)
+    codes = [floats.round_to_bytes(k.device, value * factor) for value in values]
+    packed = from_lanes([gpu_isa.pack_bytes(k.device, codes[quad : quad + 4]) for quad in range(0, CHUNK, 4)])
+    group, within = chunk // staging.chunks, chunk % staging.chunks
+    if isinstance(staging, Fragments):
+        record, column = staging.record(k.tokens, token, group), token % staging.TOKENS
+        with when(chunk < chunks):
+            result.store(record + within * 32 + column * 4, packed)
+            with when(within.equals(0)):
+                k.bind(-1, F32).store(record + staging.scale_offset + column, scale)
+        return
+    # The bits above a code's byte cancel: they are the same in every code, or its sign.
+    own_sum = functools.reduce(Value.__add__, codes) - (0 if k.device.is_spirv else CHUNK * floats.MAGIC_BITS)
+    total = functools.reduce(Value.__add__, across_group(own_sum))
+    with when(chunk < chunks):
+        result.store(staging.chunk(token, group, within), packed)
+        with when(within.equals(0)):
+            summary = from_lanes([scale.bitcast(I32), total, total, total])
+            result.store(staging.chunk(token, group, staging.chunks), summary)
+
+
+def _hadamard(k: Builder, preparation: Preparation, values: list[Value]) -> list[Value]:
+    """Four levels of butterflies at a time in registers; between them, shared memory deals the values out anew."""
+    levels = preparation.rotation_block.bit_length() - 1
+    values = _butterflies(values, range(min(levels, 4)))
+    if levels > 4:
+        shared = k.scratch(_threads(preparation) * (CHUNK + 1), F32)
+
+        def places(low_bit: int) -> list[Index]:
+            """The 16 positions that differ in the four bits from `low_bit` on, padded to spread over the banks."""
+            first = (k.thread >> low_bit << low_bit + 4) + (k.thread & (1 << low_bit) - 1)
+            return [first + (first >> 4) + ((i << low_bit) + (i << low_bit >> 4)) for i in range(CHUNK)]
+
+        held = 0
+        for done in [*range(4, levels, 4), levels]:
+            low_bit = min(done, levels - 4) if done < levels else 0
+            for place, value in zip(places(held), values, strict=True):
+                shared.store(place, value)
+            barrier()
+            values, held = [shared.load(place) for place in places(low_bit)], low_bit
+            values = _butterflies(values, range(done - low_bit, 4) if done < levels else range(0))
+    return [value * preparation.rotation_block**-0.5 for value in values]
+
+
+def _butterflies(values: list[Value], bits: range) -> list[Value]:
+    for bit in bits:
+        values = [values[i ^ 1 << bit] - v if i >> bit & 1 else v + values[i ^ 1 << bit] for i, v in enumerate(values)]
+    return values

@@ -1,0 +1,72 @@
+"""Where a matmul kernel finds its weights and puts its results, with tails and expert ids handled once."""
+
+from ternq_iree.kernels import floats
+from ternq_iree.kernels.builder import Builder, when
+from ternq_iree.kernels.problem import Matmul
+from ternq_iree.kernels.values import F32, I16, Index, Value, minimum, select
+
+ACTIVATIONS, CODES, SCALES, IDS = range(4)
+
+
+def checked_id(id: Value, count: int) -> tuple[Value, Value]:
+    """An index that is safe to read, and whether `id` was in range. Negative ids count from the end."""
+    wrapped = select(id >= 1 << 31, id + count, id)
+    valid = wrapped < count
+    return select(valid, wrapped, 0), valid
+
+
+class Operands:
+    """A slot is a row of the result: a token, or one of a token's experts. An expert's slot is `group_y`."""
+
+    def __init__(self, k: Builder, problem: Matmul):
+        self._device, self._problem = k.device, problem
+        self.slots = k.tokens * problem.picks
+        self._result = k.bind(-1, F32 if problem.output == "f32" else I16)
+        self._first_tile: Index = 0
+        self._valid: Value | None = None
+        if problem.experts:
+            expert, self._valid = checked_id(k.bind(IDS).load(k.group_y), problem.experts)
+            self._first_tile = expert * problem.tiles
+
+    def token(self, slot: Index) -> Index:
+        """The activations for a slot. Slots past the end repeat the last."""
+        slot = minimum(slot, self.slots - 1)
+        return slot if self._problem.picks == 1 else slot // self._problem.picks
+
+    def tile(self, tile: Index) -> Index:
+        """Where a row tile is in the weights. Tiles past the end repeat the last."""
+        return minimum(tile, self._problem.tiles - 1) + self._first_tile
+
+    def codes_at(self, tile: Index, block: Index, plane: int = 0) -> Index:
+        layout = self._problem.layout
+        return (
+            tile * (self._problem.blocks * layout.cell_words) + block * layout.cell_words + plane * layout.plane_words
+        )
+
+    def scales_at(self, tile: Index, block: Index, plane: int = 0) -> Index:
+        words = self._problem.layout.scale_words
+        if not words:
+            return tile
+        return (
+            tile * (self._problem.blocks * words) + block * words + plane * (words // len(self._problem.format.planes))
+        )
+
+    def store(self, slot: Index, row: Value, value: Value) -> None:
+        """Write `value`, whose lanes are neighbouring rows, leaving out whatever is past the end."""
+        problem, lanes = self._problem, max(value.type.lanes, 1)
+        if self._valid is not None:
+            value = select(self._valid, value, floats.NAN)
+        if problem.output != "f32":
+            value = floats.narrow(self._device, value, problem.output)
+        at, whole = slot * problem.rows + row, problem.rows - problem.rows % lanes
+        with when(slot < self.slots):
+            if self._device.is_cpu or problem.rows % lanes == 0:
+                with when(row < whole):
+                    self._result.store(at, value)
+                if whole < problem.rows:
+                    with when(row.equals(whole)):
+                        self._result.store(at, value.shuffle(range(problem.rows - whole)))
+            else:  # rows of results are not aligned for a GPU's vector store
+                for lane, scalar in enumerate(value.lanes()):
+                    with when(row + lane < problem.rows):
+                        self._result.store(at + lane, scalar)

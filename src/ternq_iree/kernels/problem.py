@@ -1,0 +1,146 @@
+"""What a matmul kernel is asked to do, and what every kernel family has to answer."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from ternq_iree.devices import Device
+from ternq_iree.formats import Format
+from ternq_iree.kernels.builder import Builder, Kernel
+from ternq_iree.kernels.decode import group_size
+from ternq_iree.kernels.staging import Staging
+from ternq_iree.kernels.values import Index
+from ternq_iree.layout import TILE_ROWS, Layout, layout_of
+
+INVARIANT_TOKENS = 8  # up to here a token's bits must not depend on its batch
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`x[tokens, depth] @ W[rows, depth].T`. With `experts`, each token is multiplied by `picks` matrices of a stack."""
+
+    format: Format
+    rows: int
+    depth: int
+    tokens: int | None  # None where it is known only at run time
+    precision: str = "int8"
+    input: str = "f32"
+    output: str = "f32"
+    rotated: bool = False
+    experts: int = 0
+    picks: int = 1
+    token_hint: int = 0  # the count to tile for, where `tokens` is None
+
+    @property
+    def layout(self) -> Layout:
+        return layout_of(self.format)
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.rows // TILE_ROWS)
+
+    @property
+    def blocks(self) -> int:
+        return self.depth // self.format.block
+
+    @property
+    def group(self) -> int:
+        return group_size(self.format)
+
+    @property
+    def groups_per_block(self) -> int:
+        return self.format.block // self.group
+
+    @property
+    def batch(self) -> int:
+        """The tokens that share one matrix."""
+        return 1 if self.experts else self.tokens or self.token_hint
+
+    @property
+    def rounds_activations(self) -> bool:
+        return self.precision == "int8" and not self.format.is_float
+
+    def columns(self, most: int) -> int:
+        """The tokens in a pass: at most `most`, and spread evenly over the passes."""
+        return -(-self.batch // -(-self.batch // most))
+
+
+@dataclass(frozen=True)
+class Schedule(abc.ABC):
+    """A kernel family. Its fields are the tiling."""
+
+    family: ClassVar[str]
+    summary: ClassVar[str]
+    # The fields that set the order of a token's float sums, and so may not vary up to INVARIANT_TOKENS.
+    ordering_fields: ClassVar[tuple[str, ...]] = ()
+    switches: ClassVar[tuple[str, ...]] = ()  # the fields that are 0 or 1; the others are counts
+
+    @classmethod
+    @abc.abstractmethod
+    def refusal(cls, problem: Matmul, device: Device) -> str | None:
+        """Why the family cannot run this, if it cannot."""
+
+    @classmethod
+    @abc.abstractmethod
+    def default(cls, problem: Matmul, device: Device) -> Self:
+        """A good tiling, without measuring."""
+
+    @classmethod
+    @abc.abstractmethod
+    def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
+        """The tilings worth measuring. They need not fit."""
+
+    @abc.abstractmethod
+    def staging(self, problem: Matmul) -> Staging | None:
+        """How the kernel wants its activations; None if it reads them as they are."""
+
+    @abc.abstractmethod
+    def grid(self, problem: Matmul, slots: Index) -> tuple[Index, Index]:
+        """The workgroups for `slots` rows of results."""
+
+    @abc.abstractmethod
+    def emit(self, k: Builder, problem: Matmul) -> None: ...
+
+    @property
+    def threads(self) -> int:
+        return 1
+
+    def shared_bytes(self, problem: Matmul) -> int:
+        return 0
+
+    def misfit(self, problem: Matmul, device: Device) -> str | None:
+        """Why this tiling cannot run, if it cannot."""
+        if not device.is_cpu and self.threads > device.max_threads:
+            return f"it takes {self.threads} threads and {device.arch} has {device.max_threads}"
+        if self.shared_bytes(problem) > device.shared_bytes:
+            return f"it takes {self.shared_bytes(problem)} bytes of shared memory of {device.shared_bytes}"
+        return None
+
+    def adapted(self, problem: Matmul) -> Self:
+        """This tiling, measured for a neighbouring problem, cut to this one. `ordering_fields` stay."""
+        return self
+
+    @classmethod
+    def field_names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    @property
+    def ordering(self) -> tuple[object, ...]:
+        """Schedules that agree on this give a token the same bits."""
+        return self.family, *(getattr(self, name) for name in self.ordering_fields)
+
+    @property
+    def tiling(self) -> dict[str, int]:
+        return dataclasses.asdict(self)
+
+    def kernel(self, problem: Matmul) -> Kernel:
+        return Kernel(
+            f"{self.family.replace('-', '_')}_{problem.format.name}_{problem.rows}x{problem.depth}",
+            inputs=4 if problem.experts else 3,
+            tokens=problem.tokens,
+            grid=lambda tokens: self.grid(problem, tokens * problem.picks),
+            body=lambda k: self.emit(k, problem),
+            threads=self.threads,
+        )

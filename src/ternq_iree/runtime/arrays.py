@@ -1,0 +1,147 @@
+"""`DeviceArray`: a result that stays on its device."""
+
+import math
+from typing import Any, NamedTuple
+
+import iree.runtime as rt
+import numpy as np
+
+from ternq_iree.devices import CUDA
+from ternq_iree.errors import TernqError
+from ternq_iree.runtime.backends import Backend, Buffer
+
+_DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_ELEMENT_KINDS = {"b": "BOOL", "i": "SINT", "u": "UINT", "f": "FLOAT"}
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def view(self, buffer: Buffer, signless: bool = True) -> Any:
+        """`buffer` as IREE's typed view. A compiled function takes integers without a sign."""
+        kind = "INT" if signless and self.dtype.kind in "iu" else _ELEMENT_KINDS.get(self.dtype.kind, "BFLOAT")
+        return rt.HalBufferView(buffer.hal, self.shape, getattr(rt.HalElementType, f"{kind}_{8 * self.dtype.itemsize}"))
+
+
+class DeviceArray(np.lib.mixins.NDArrayOperatorsMixin):
+    """Pass it to a compiled function as it is. NumPy functions, operators and indexing work on a copy on the host."""
+
+    __slots__ = ("__weakref__", "_backend", "_buffer", "_source", "_spec")
+
+    def __init__(self, backend: Backend, buffer: Buffer | None, spec: Spec, source: Any = None):
+        self._backend, self._buffer, self._spec = backend, buffer, spec
+        self._source = source  # keeps the weights alive whose resident copy this is
+
+    def __del__(self) -> None:
+        if self._buffer is not None:
+            self._backend.recycle(self._buffer)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._spec.nbytes
+
+    def block_until_ready(self) -> "DeviceArray":
+        self._backend.wait()
+        return self
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a DeviceArray reaches NumPy as a copy; use DLPack to share its memory")
+        host = np.empty(self.shape, self.dtype)
+        if host.size:
+            self._backend.read(self._live_buffer(), host.reshape(-1).view(np.uint8))
+        return host if dtype is None else host.astype(dtype, copy=False)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **kwargs: Any) -> Any:
+        if any(isinstance(target, DeviceArray) for target in kwargs.get("out", ())):
+            del kwargs["out"]  # like a JAX array it is immutable, so `y += 1` makes a new array
+        return getattr(ufunc, method)(*(np.asarray(v) if isinstance(v, DeviceArray) else v for v in inputs), **kwargs)
+
+    def __getitem__(self, index: Any) -> Any:
+        return np.asarray(self)[index]
+
+    def __iter__(self) -> Any:
+        return iter(np.asarray(self))
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a scalar")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return bool(np.asarray(self))
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
+
+    def __float__(self) -> float:
+        return float(np.asarray(self))
+
+    def __reduce__(self) -> Any:
+        return np.asarray(self).__reduce__()
+
+    def __repr__(self) -> str:
+        content = (
+            "donated" if self._buffer is None and self.size else np.array2string(np.asarray(self), prefix=" " * 12)
+        )
+        return f"DeviceArray({content}, dtype={self.dtype}, target={self._backend.target})"
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DLPACK_CUDA if self._backend.target == CUDA else _DLPACK_CPU, 0
+
+    def __dlpack__(self, *, stream: Any = None, copy: bool | None = None, **options: Any) -> Any:
+        """CPU and CUDA memory is shared. Other devices' arrays arrive as a copy on the host."""
+        if not self.size:
+            return np.asarray(self).__dlpack__()
+        backend, buffer = self._backend, self._live_buffer()
+        if backend.target != CUDA and (buffer.host is None or self._source is not None or copy):
+            return np.asarray(self).__dlpack__(**options)
+        if copy or self._source is not None:
+            buffer = backend.copy_of(np.asarray(self))
+        buffer.shared = True
+        if buffer.host is not None and self.dtype.kind != "V":
+            return buffer.host[: self.nbytes].view(self.dtype).reshape(self.shape).__dlpack__(**options)
+        backend.wait()
+        return backend.hal_device().create_dlpack_capsule(self._spec.view(buffer, False), *self.__dlpack_device__())
+
+    def _live_buffer(self) -> Buffer:
+        if self._buffer is None:
+            raise TernqError(
+                "this array was donated to a compiled function, which took its memory; use that call's result"
+            )
+        return self._buffer
+
+
+def put(backend: Backend, value: Any, dtype: np.dtype, writable: bool = False) -> DeviceArray:
+    """`value` on the device, as `dtype`. A `writable` one has memory that nobody else sees."""
+    if type(value) is DeviceArray and value._backend is backend and not (writable and value._live_buffer().shared):
+        return value
+    spec = Spec(tuple(np.shape(value)), dtype)
+    if not spec.nbytes:
+        return DeviceArray(backend, None, spec)
+    if not writable and getattr(value, "dtype", None) == dtype and (resident := backend.resident(value)):
+        return DeviceArray(backend, resident, spec, source=value)
+    if not hasattr(value, "__array__") and not np.isscalar(value):
+        raise TernqError(f"a call needs arrays with data, got {value!r}")
+    return DeviceArray(backend, backend.copy_of(np.asarray(value, dtype)), spec)

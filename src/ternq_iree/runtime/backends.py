@@ -1,0 +1,268 @@
+"""A target's device in this process: its buffers, the copies to and from it, and the order of its work."""
+
+import abc
+import ctypes
+import os
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+
+from ternq_iree.devices import CPU, CUDA, VULKAN
+from ternq_iree.errors import TernqError
+from ternq_iree.runtime import detect
+from ternq_iree.runtime.memory import ALIGNMENT, aligned_empty, immutable_owner
+
+_DRIVERS = {CUDA: "cuda", VULKAN: "vulkan"}
+_POOL_BYTES = 256 << 20
+_STAGING_BYTES = 16 << 20
+_MAX_THREADS = 64  # of IREE's task system
+
+
+class Buffer:
+    """Device memory. `host` is its bytes, where it is the host's own. A `shared` one is never written or reused."""
+
+    def __init__(self, hal: Any, size: int, host: np.ndarray | None = None, shared: bool = False):
+        self.hal, self.size, self.host, self.shared = hal, size, host, shared
+
+
+class Backend(abc.ABC):
+    """Work runs in the order in which it was submitted, so a buffer can be reused as soon as its array is dropped."""
+
+    def __init__(self, target: str):
+        self.target, self.lock, self.forked = target, threading.RLock(), False
+        self._free: defaultdict[int, list[Buffer]] = defaultdict(list)
+        self._free_bytes = 0
+        self._copies: dict[Hashable, tuple[Buffer, Any]] = {}
+
+    @abc.abstractmethod
+    def hal_device(self, threads: int | None = 1) -> Any: ...
+
+    @abc.abstractmethod
+    def _allocate(self, size: int) -> Buffer: ...
+
+    @abc.abstractmethod
+    def write(self, buffer: Buffer, data: np.ndarray) -> None:
+        """`data` is flat bytes."""
+
+    @abc.abstractmethod
+    def read(self, buffer: Buffer, data: np.ndarray) -> None: ...
+
+    @abc.abstractmethod
+    def wait(self) -> None:
+        """Until all submitted work is done."""
+
+    def allocate(self, size: int) -> Buffer:
+        """Reusing buffers saves the allocation, and lets a CUDA graph meet its addresses again."""
+        size = -(-size // ALIGNMENT) * ALIGNMENT
+        try:
+            buffer = self._free[size].pop()
+        except IndexError:
+            try:
+                return self._allocate(size)
+            except (RuntimeError, MemoryError) as error:
+                raise TernqError(f"cannot allocate {size} bytes on the {self.target} device: {error}") from None
+        self._free_bytes -= size
+        return buffer
+
+    def recycle(self, buffer: Buffer) -> None:
+        if buffer.shared or buffer.size > _POOL_BYTES:
+            return
+        if self._free_bytes + buffer.size > _POOL_BYTES:
+            self._free, self._free_bytes = defaultdict(list), 0
+        self._free_bytes += buffer.size
+        self._free[buffer.size].append(buffer)
+
+    def copy_of(self, array: np.ndarray) -> Buffer:
+        buffer = self.allocate(array.nbytes)
+        self.write(buffer, flat_bytes(array))
+        return buffer
+
+    def resident(self, array: Any) -> Buffer | None:
+        """The one device copy of an array that cannot change, kept as long as the array is. None for other arrays."""
+        owner = immutable_owner(array)
+        if owner is None:
+            return None
+        key = id(owner) if owner is array else (id(owner), array.ctypes.data, array.nbytes)
+        if key not in self._copies:
+            buffer = self._place(np.asarray(array), in_place=owner is not array)
+            buffer.shared = True
+            self._copies[key] = buffer, weakref.ref(owner, lambda _: self._copies.pop(key, None))
+        return self._copies[key][0]
+
+    def _place(self, array: np.ndarray, in_place: bool) -> Buffer:
+        return self.copy_of(array)
+
+    def after_fork(self) -> None:
+        self.lock, self.forked = threading.RLock(), True
+
+
+class HostBackend(Backend):
+    """Calls return when their work is done. All thread counts share the buffers."""
+
+    def __init__(self) -> None:
+        super().__init__(CPU)
+        self._devices: dict[int, Any] = {}
+
+    def hal_device(self, threads: int | None = 1) -> Any:
+        count = min(threads or usable_cores(), _MAX_THREADS)
+        with self.lock:
+            if count not in self._devices:
+                # A driver reads these flags when it is made, so each count needs a driver of its own.
+                rt.flags.parse_flags(f"--task_topology_group_count={count}")
+                driver = rt._binding.create_hal_driver("local-sync" if count == 1 else "local-task")
+                self._devices[count] = _kept_for_ever(driver.create_default_device())
+            return self._devices[count]
+
+    def _import(self, data: np.ndarray) -> Any:
+        memory = rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE
+        return self.hal_device().allocator.import_host_allocation(
+            data, memory, rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING
+        )
+
+    def _allocate(self, size: int) -> Buffer:
+        host = aligned_empty((size,), np.uint8)
+        return Buffer(self._import(host), size, host)
+
+    def _place(self, array: np.ndarray, in_place: bool) -> Buffer:
+        if not in_place or array.ctypes.data % ALIGNMENT:
+            return self.copy_of(array)
+        # An alias that is writable, as IREE demands, and does not keep the weights alive: their users do.
+        alias = np.frombuffer((ctypes.c_byte * array.nbytes).from_address(array.ctypes.data), np.uint8)
+        return Buffer(self._import(alias), array.nbytes, alias)
+
+    def write(self, buffer: Buffer, data: np.ndarray) -> None:
+        assert buffer.host is not None
+        buffer.host[: data.size] = data
+
+    def read(self, buffer: Buffer, data: np.ndarray) -> None:
+        data[...] = (
+            buffer.hal.map().asarray([data.size], data.dtype) if buffer.host is None else buffer.host[: data.size]
+        )
+
+    def wait(self) -> None:
+        pass
+
+    def after_fork(self) -> None:
+        self.lock, self._devices = threading.RLock(), {}  # the old devices' threads stayed in the parent
+
+
+class GpuBackend(Backend):
+    """Submissions form one chain on a timeline semaphore."""
+
+    def __init__(self, target: str):
+        super().__init__(target)
+        present = detect.require(target)
+        if target == CUDA:  # with these, a command buffer that names its buffers becomes a graph
+            rt.flags.parse_flags("--cuda_use_streams=false", "--cuda_async_allocations=false", "--cuda_tracing=0")
+        try:
+            driver = rt._binding.create_hal_driver(_DRIVERS[target])
+            self._device = _kept_for_ever(driver.create_device(driver.query_available_devices()[present.index]))
+        except (RuntimeError, ValueError) as error:
+            raise TernqError(f"cannot open {present.name}: {error}; check its driver, or use target='{CPU}'") from None
+        self._timeline, self._submitted = _kept_for_ever(self._device.create_semaphore(0)), 0
+        self._staging = _kept_for_ever(
+            self._device.allocator.allocate_buffer(
+                int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
+                int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED | rt.BufferUsage.MAPPING_PERSISTENT),
+                _STAGING_BYTES,
+            )
+        )
+        self._staged = _kept_for_ever(self._staging.map().asarray([_STAGING_BYTES], np.dtype(np.uint8)))
+
+    def hal_device(self, threads: int | None = 1) -> Any:
+        if self.forked:
+            raise TernqError(
+                f"the {self.target} device was opened before this process was forked, and a GPU does not survive a "
+                "fork; start worker processes with multiprocessing's 'spawn' method"
+            )
+        return self._device
+
+    def submit(self, commands: Any) -> None:
+        """The caller holds the lock."""
+        done = self._submitted
+        self.hal_device().queue_execute(commands, [(self._timeline, done)], [(self._timeline, done + 1)])
+        self._submitted = done + 1
+
+    def wait(self) -> None:
+        self.hal_device()
+        try:
+            self._timeline.wait(self._submitted)
+        except RuntimeError as error:
+            raise TernqError(f"the {self.target} device failed: {error}") from None
+
+    def _allocate(self, size: int) -> Buffer:
+        allocator = self.hal_device().allocator
+        return Buffer(
+            allocator.allocate_buffer(int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT), size), size
+        )
+
+    def write(self, buffer: Buffer, data: np.ndarray) -> None:
+        with self.lock:
+            self.hal_device()
+            for first in range(0, data.size, _STAGING_BYTES):
+                part = data[first : first + _STAGING_BYTES]
+                self._staged[: part.size] = part
+                self._copy(self._staging, buffer.hal, 0, first, part.size)
+
+    def read(self, buffer: Buffer, data: np.ndarray) -> None:
+        with self.lock:
+            for first in range(0, data.size, _STAGING_BYTES):
+                part = data[first : first + _STAGING_BYTES]
+                self._copy(buffer.hal, self._staging, first, 0, part.size)
+                part[...] = self._staged[: part.size]
+
+    def _copy(self, source: Any, target: Any, source_offset: int, target_offset: int, size: int) -> None:
+        commands = rt.HalCommandBuffer(
+            self.hal_device(), binding_capacity=1
+        )  # a capacity keeps CUDA from building a graph
+        commands.copy(source, target, source_offset, target_offset, size, end=True)
+        self.submit(commands)
+        self.wait()
+
+
+_backends: dict[str, Backend] = {}
+_opening = threading.Lock()
+
+
+def backend_for(target: str) -> Backend:
+    if target not in _backends:
+        with _opening:
+            if target not in _backends:
+                _backends[target] = HostBackend() if target == CPU else GpuBackend(target)
+    return _backends[target]
+
+
+def flat_bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise TernqError(f"threads must be a positive integer, or None for every usable core, got {threads!r}")
+
+
+def _kept_for_ever(resource: Any) -> Any:
+    """Closing a device joins its threads, which hangs in a forked child, so no device is ever closed."""
+    rt._binding.disable_leak_checker()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
+    return resource
+
+
+def _after_fork() -> None:
+    global _opening
+    _opening = threading.Lock()
+    for backend in _backends.values():
+        backend.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

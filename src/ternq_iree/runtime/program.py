@@ -1,0 +1,142 @@
+"""One compiled function with fixed shapes, loaded on its device at the first call."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import iree.runtime as rt
+
+from ternq_iree.devices import Device
+from ternq_iree.errors import TernqError
+from ternq_iree.runtime import detect
+from ternq_iree.runtime.arrays import DeviceArray, Spec, put
+from ternq_iree.runtime.backends import Buffer, GpuBackend, backend_for
+from ternq_iree.runtime.parameters import parameters_module
+
+_REMEMBERED_CALLS = 16
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The module sees only the arguments and results that are not empty, and the last two fields count those."""
+
+    arguments: tuple[Spec, ...]
+    results: tuple[Spec, ...]
+    donated: tuple[int, ...]
+    updates: tuple[int, ...]  # for each result, the donated argument that it updates, or -1
+
+
+class _Call:
+    """A set of buffers that the function has been called with. It is forgotten when one of them is freed."""
+
+    __slots__ = ("arguments", "commands", "watchers")
+
+    def __init__(self, arguments: Any, watchers: list[Any]):
+        self.arguments, self.watchers, self.commands = arguments, watchers, None
+
+
+class Program:
+    """Dropped results return their buffers to a pool, so a loop soon repeats the same buffers. A GPU then replays one
+    recorded command buffer, a graph on CUDA, with no copy and without waiting for it."""
+
+    def __init__(
+        self, vmfb: bytes, signature: Signature, parameters: Mapping[str, Any], device: Device, threads: int | None
+    ):
+        self._vmfb, self._signature, self._parameters = vmfb, signature, parameters
+        self._device, self._threads = device, threads
+        self._inputs = [(position, spec) for position, spec in enumerate(signature.arguments) if spec.nbytes]
+        updates = iter(signature.updates)
+        self._outputs = [(spec, spec.nbytes, next(updates) if spec.nbytes else -1) for spec in signature.results]
+        self._loaded_on: Any = None
+
+    def __call__(self, arguments: Sequence[Any]) -> list[DeviceArray]:
+        if self._loaded_on is None:
+            detect.require_able_to_run(self._device)
+        backend, updates = backend_for(self._device.target), self._signature.updates
+        with backend.lock:
+            if self._loaded_on is not (hal_device := backend.hal_device(self._threads)):
+                self._load(hal_device)
+            placed = [
+                put(backend, arguments[at], spec.dtype, i in updates) for i, (at, spec) in enumerate(self._inputs)
+            ]
+            buffers = [array._live_buffer() for array in placed]
+            if any(buffers.count(buffers[position]) > 1 for position in self._signature.donated):
+                raise TernqError("a donated array was passed twice in one call; pass a copy, or do not donate it")
+            results = [
+                DeviceArray(backend, backend.allocate(size) if size and updated < 0 else None, spec)
+                for spec, size, updated in self._outputs
+            ]
+            try:
+                returned = self._run(backend, buffers + [result._buffer for result in results if result._buffer])
+            except (RuntimeError, ValueError) as error:
+                raise TernqError(f"the function failed on the {backend.target} device: {error}") from None
+            if self._signature.donated:
+                self._take_over_donations(placed, results, returned)
+        return results
+
+    def _load(self, hal_device: Any) -> None:
+        backend, instance = backend_for(self._device.target), rt.VmInstance()
+        weights = {name: put(backend, array, array.dtype) for name, array in self._parameters.items()}
+        try:
+            module = rt.VmModule.copy_buffer(instance, self._vmfb)
+            provider = parameters_module({name: array._live_buffer() for name, array in weights.items()})
+            self._context = rt.VmContext(instance, [rt.create_hal_module(instance, hal_device), provider, module])
+        except (RuntimeError, ValueError) as error:
+            raise TernqError(f"cannot load the function on the {backend.target} device: {error}") from None
+        self._main, self._record = module.lookup_function("main"), module.lookup_function("main_record")
+        self._calls: dict[tuple[int, ...], _Call] = {}
+        self._weights, self._loaded_on = weights, hal_device
+
+    def _run(self, backend: Any, buffers: list[Buffer]) -> Any:
+        """The module's results, or None if the call was replayed."""
+        key = tuple(map(id, buffers))
+        call = self._calls.get(key)
+        if call is None:
+            call = self._remember(key, buffers)
+        elif self._record is not None and isinstance(backend, GpuBackend):
+            if call.commands is None:
+                call.commands = self._invoke(self._record, call.arguments).get_as_object(0, rt.HalCommandBuffer)
+            backend.submit(call.commands)
+            return None
+        backend.wait()
+        return self._invoke(self._main, call.arguments)
+
+    def _remember(self, key: tuple[int, ...], buffers: list[Buffer]) -> _Call:
+        arguments, calls = rt.VmVariantList(len(buffers)), self._calls
+        for (_, spec), buffer in zip(self._inputs, buffers, strict=False):
+            arguments.push_ref(spec.view(buffer))
+        for buffer in buffers[len(self._inputs) :]:
+            arguments.push_ref(buffer.hal)
+        if len(calls) >= _REMEMBERED_CALLS:
+            calls.clear()
+        owner = weakref.ref(self)
+
+        def forget(_: Any) -> None:
+            if program := owner():
+                program._calls.pop(key, None)
+
+        calls[key] = call = _Call(arguments, [weakref.ref(buffer, forget) for buffer in buffers])
+        return call
+
+    def _invoke(self, function: Any, arguments: Any) -> Any:
+        results = rt.VmVariantList(len(self._outputs) or 1)
+        self._context.invoke(function, arguments, results)
+        return results
+
+    def _take_over_donations(self, placed: list[DeviceArray], results: list[DeviceArray], returned: Any) -> None:
+        present = [(result, updated) for result, (_, size, updated) in zip(results, self._outputs, strict=True) if size]
+        for position, (result, updated) in enumerate(present):
+            if updated < 0:
+                continue
+            donor = placed[updated]._live_buffer()
+            actual = donor.hal if returned is None else returned.get_as_object(position, rt.HalBufferView).get_buffer()
+            if actual.ref == donor.hal.ref:
+                result._buffer, placed[updated]._buffer = donor, None
+            else:  # the old values were still needed, so IREE wrote a copy
+                result._buffer = Buffer(actual, result.nbytes)
+        for position in self._signature.donated:
+            array = placed[position]
+            if array._buffer is not None and array._source is None:
+                array._backend.recycle(array._buffer)
+                array._buffer = None
