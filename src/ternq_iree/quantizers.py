@@ -215,13 +215,17 @@ def _two_plane_attempts(fmt: Format, values: np.ndarray, ordered: np.ndarray) ->
     """Scales a and b give the magnitudes a + b, a, b and a - b. Any two of those may be the largest two present."""
     first = ordered[:, -1]
     second = np.where(ordered < first[:, None], ordered, 0).max(1)
+    least = np.where(ordered > 0, ordered, first[:, None]).min(1)  # a tiny b, whose low bits a + b has lost
     total, gap = first + second, first - second
-    for scales in ((total, first), (total, second), (total / 2, gap / 2), (first, gap), (second, gap), (first, second)):
+    pairs = (total, first), (total, second), (total / 2, gap / 2), (first, gap), (second, gap), (first, second)
+    rounded = first.astype(np.float16).astype(np.float32)  # a lone magnitude may need the bits of both scales
+    for scales in ((rounded, first - rounded), (second, least), *pairs):
         yield _pack_two_planes(fmt, values, np.stack(scales, 1))
 
 
 def _fit_two_planes(magnitudes: np.ndarray) -> np.ndarray:
     """Scales `[count, 2]`: greedy planes, then alternating least squares. A weight's sign only flips both its codes."""
+    magnitudes = np.minimum(magnitudes, 1e9)  # sums stay finite, and such scales still overflow float16
     residual, greedy = magnitudes, []
     for _ in range(2):
         # The best lone ternary plane for bell-shaped weights drops those under about 3/4 of the mean magnitude.
@@ -247,11 +251,13 @@ def _larger_first(scales: np.ndarray) -> np.ndarray:
 def _nearest_pairs(magnitudes: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The best of the nine code pairs for each magnitude, given scales a >= b >= 0.
 
-    Only 0, b, a - b, a and a + b can be nearest. Those with a and those without mirror each other about a / 2.
+    Only 0, b, a - b, a and a + b can be nearest. Those that use a lie above a / 2, unless b does: then b and a - b
+    change sides, and they are nearest within b / 2 of the middle.
     """
-    major = magnitudes > scales[:, :1] / 2
-    minor = _signs_from(magnitudes - major * scales[:, :1], np.where(scales[:, 1:] > 0, scales[:, 1:] / 2, np.inf))
-    return major.view(np.int8), minor
+    a, b = scales[:, :1], scales[:, 1:]
+    above_middle = magnitudes - a / 2
+    major = (above_middle > 0) ^ (np.abs(above_middle) < np.where(b > a / 2, b / 2, 0))
+    return major.view(np.int8), _signs_from(magnitudes - major * a, np.where(b > 0, b / 2, np.inf))
 
 
 def _pack_two_planes(fmt: Format, values: np.ndarray, scales: np.ndarray) -> np.ndarray:
