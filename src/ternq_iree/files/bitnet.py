@@ -6,7 +6,7 @@ A packed `weight` is uint8 `[N / 4, K]`. Its bytes run across rows: bits `2p` an
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from ternq_iree import codec
 from ternq_iree.array import QuantizedArray
 from ternq_iree.errors import TernqError
-from ternq_iree.files.chunks import Chunk, assemble, row_runs
+from ternq_iree.files.chunks import RUN_WEIGHTS, assemble, matrix_runs, row_runs
 from ternq_iree.files.disk import DAMAGED
 from ternq_iree.files.model import Tensor
 from ternq_iree.files.safetensors_reader import CONFIG_NAME, FLOAT_TYPES, Stored
@@ -24,6 +24,7 @@ _I2_S = FORMATS["i2_s"]
 _CHOICES = {"linear_class": ("bitlinear", "autobitlinear"), "quantization_mode": ("offline", "online")}
 _LOOKUP_TABLE = re.compile(r"(^|\.)(\w*embed\w*|wte|wpe)$")
 _LEAST_ONLINE_SCALE = 1e-5
+_PACKED_RUN_WEIGHTS = 4 * RUN_WEIGHTS  # a byte for each weight, not a float32
 
 
 def fold_layers(tensors: dict[str, Tensor], entries: dict[str, Stored], config: dict[str, Any]) -> None:
@@ -101,19 +102,28 @@ def _read_scaled(weight: Stored, stored_scale: Stored, linear_class: str) -> Qua
         raise TernqError(f"its weight_scale {given} gives a {linear_class} scale that is not finite; {DAMAGED}")
     array = weight.array()
     if weight.type_name == "u8":
-        return _pack((4 * len(array), array.shape[1]), functools.partial(_unpack_rows, array), scale)
+        return _pack((4 * len(array), array.shape[1]), functools.partial(_regroup, array), scale, _PACKED_RUN_WEIGHTS)
 
-    def codes(rows: slice) -> np.ndarray:
+    def blocks(rows: slice) -> np.ndarray:
         if not np.isin(levels := array[rows].astype(np.float32), (-1, 0, 1)).all():
             raise TernqError(f"unpacked weights with a weight_scale must be -1, 0 or 1; check {CONFIG_NAME}'s mode")
-        return levels + 1
+        return _blocks_of(levels)
 
-    return _pack(array.shape, codes, scale)
+    return _pack(array.shape, blocks, scale)
 
 
-def _unpack_rows(packed: np.ndarray, rows: slice) -> np.ndarray:
+def _regroup(packed: np.ndarray, rows: slice) -> np.ndarray:
+    """I2_S blocks for these rows. A block is four runs of 32 codes laid over each other, the first in the high bits."""
     digits, sources = np.divmod(np.arange(rows.start, rows.stop), len(packed))
-    return packed[sources] >> (2 * digits).astype(np.uint8)[:, None] & 3
+    runs = packed[sources].view("V32").reshape(len(sources), -1, 4)
+    words = np.ascontiguousarray(runs.transpose(2, 0, 1)).view(np.uint64)  # eight codes at a time
+    words >>= (2 * digits).astype(np.uint64)[:, None]
+    words &= np.uint64(0x0303030303030303)
+    return (words[0] << 6 | words[1] << 4 | words[2] << 2 | words[3]).view(np.uint8)
+
+
+def _blocks_of(levels: np.ndarray) -> np.ndarray:
+    return codec.pack_blocks(_I2_S, (levels + 1).reshape(-1, 1, _I2_S.block), None)
 
 
 def _read_online(weight: Stored) -> QuantizedArray:
@@ -124,14 +134,17 @@ def _read_online(weight: Stored) -> QuantizedArray:
     if not np.isfinite(total):
         raise TernqError(f"it holds weights that are not finite; {DAMAGED}")
     scale = np.float32(max(total / array.size, _LEAST_ONLINE_SCALE))
-    return _pack(array.shape, lambda rows: np.rint(array[rows].astype(np.float32) * (1 / scale)).clip(-1, 1) + 1, scale)
+
+    def blocks(rows: slice) -> np.ndarray:
+        return _blocks_of(np.rint(array[rows].astype(np.float32) * (1 / scale)).clip(-1, 1))
+
+    return _pack(array.shape, blocks, scale)
 
 
-def _pack(shape: tuple[int, ...], codes: Callable[[slice], np.ndarray], scale: np.float32) -> QuantizedArray:
+def _pack(
+    shape: tuple[int, ...], blocks: Callable[[slice], np.ndarray], scale: np.float32, run_weights: int = RUN_WEIGHTS
+) -> QuantizedArray:
     _I2_S.check_depth(shape[1])
-
-    def chunks() -> Iterator[Chunk]:
-        for rows in row_runs(*shape):
-            yield (), rows, codec.pack_blocks(_I2_S, codes(rows).reshape(-1, 1, _I2_S.block), None), scale
-
-    return assemble(_I2_S, shape, chunks())
+    return assemble(
+        _I2_S, shape, ((index, rows, blocks(rows), scale) for index, rows in matrix_runs(shape, run_weights))
+    )

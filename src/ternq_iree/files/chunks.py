@@ -10,19 +10,19 @@ from ternq_iree.formats import Format
 from ternq_iree.layout import TILE_ROWS, layout_of
 from ternq_iree.runtime.memory import aligned_empty
 
-_RUN_WEIGHTS = 1 << 17  # half a megabyte of float32, which stays in the L2 cache
+RUN_WEIGHTS = 1 << 17  # half a megabyte of float32, which stays in the L2 cache
 
 # A matrix's index in its stack, a run of its rows, their blocks, and the matrix's scale where the format has one.
 Chunk = tuple[tuple[int, ...], slice, np.ndarray, np.float32]
 
 
-def row_runs(rows: int, depth: int, weights: int = _RUN_WEIGHTS) -> Iterator[slice]:
+def row_runs(rows: int, depth: int, weights: int = RUN_WEIGHTS) -> Iterator[slice]:
     """Runs of whole tiles, of about `weights` weights each."""
     step = TILE_ROWS * max(1, weights // (TILE_ROWS * depth))
     return (slice(first, min(first + step, rows)) for first in range(0, rows, step))
 
 
-def matrix_runs(shape: tuple[int, ...], weights: int = _RUN_WEIGHTS) -> Iterator[tuple[tuple[int, ...], slice]]:
+def matrix_runs(shape: tuple[int, ...], weights: int = RUN_WEIGHTS) -> Iterator[tuple[tuple[int, ...], slice]]:
     """`row_runs` for each matrix of a stack, with its index."""
     return ((index, rows) for index in np.ndindex(*shape[:-2]) for rows in row_runs(shape[-2], shape[-1], weights))
 

@@ -76,7 +76,7 @@ def write_converted(
     pending: dict[str, Pending] = {}
     owners: dict[int, str] = {}
     for name, tensor in contents.tensors.items():
-        if name in formats or (tensor.verbatim is None and tensor.type_name in _LOW_BIT_NAMES):
+        if name in formats or (tensor.verbatim is None and tensor.type_name in FORMATS):
             fmt = formats.get(name) or FORMATS[tensor.type_name]
             pending[name] = pending_blocks(fmt, tensor.shape, functools.partial(converted, tensor, fmt), named)
         else:

@@ -1,6 +1,7 @@
 """MLX's affine packs, where a weight is `scale * code + bias`.
 
 With `bias = -d` and `scale = slope * d`, a group's code bytes are already those of a Q1_0, Q2_0 or PQ2_0 block.
+A pack with no bias at all has levels from 0 up, which need a wider format.
 """
 
 import dataclasses
@@ -11,16 +12,19 @@ from typing import Any
 
 import numpy as np
 
+from ternq_iree import codec
 from ternq_iree.array import QuantizedArray
 from ternq_iree.errors import TernqError
 from ternq_iree.files.chunks import Chunk, assemble, matrix_runs
 from ternq_iree.files.disk import DAMAGED, blaming
 from ternq_iree.files.model import Tensor
 from ternq_iree.files.safetensors_reader import CONFIG_NAME, FLOAT_TYPES, Stored
-from ternq_iree.formats import LOW_BIT, Format, Order
+from ternq_iree.formats import FORMATS, LOW_BIT, Format, Order
 from ternq_iree.rotation import Rotation
 
 _FORMATS = [fmt for fmt in LOW_BIT if fmt.order is Order.ADJACENT]
+_WIDER_FORMATS = {1: FORMATS["pq2_0"], 2: FORMATS["q8_0"]}  # by the bits of a code
+_WAY_OUT = "dequantize it with MLX, then use tq.quantize"
 _RUN_WEIGHTS = 1 << 21  # codes are copied, never unpacked, so runs can be long
 
 
@@ -38,7 +42,11 @@ def fold_packs(tensors: dict[str, Tensor], entries: dict[str, Stored], config: d
             continue
         shape = (*weight.shape[:-1], scales.shape[-1] * fmt.block)
         size = weight.raw.size + scales.raw.size + biases.raw.size
-        decode = functools.partial(_read_pack, fmt, shape, weight, scales, biases)
+        if _is_unbiased(scales.array(), biases.array()):
+            decode = functools.partial(_read_unbiased, fmt.code_bits, shape, weight, scales)
+            fmt = _WIDER_FORMATS[fmt.code_bits]
+        else:
+            decode = functools.partial(_read_pack, fmt, shape, weight, scales, biases)
         tensors[name] = Tensor(name, weight.path, fmt.name, shape, size, decode)
         del tensors[scales.name], tensors[biases.name]
 
@@ -106,38 +114,63 @@ def _companion(entries: dict[str, Stored], name: str, weight: Stored, fmt: Forma
 def _read_pack(fmt: Format, shape: tuple[int, ...], weight: Stored, scales: Stored, biases: Stored) -> QuantizedArray:
     plane = fmt.planes[0]
     code_bytes = fmt.block * fmt.code_bits // 8
-    codes = weight.array().view(np.uint8)
+    group = np.dtype(f"V{code_bytes}")  # NumPy copies one wide item faster than a short row of bytes
+    codes = weight.array().view(group)
 
     def chunks() -> Iterator[Chunk]:
         for index, rows in matrix_runs(shape, _RUN_WEIGHTS):
             halves = _block_scales(fmt, scales.array()[index][rows], biases.array()[index][rows], rows.start)
             blocks = np.empty((halves.size, fmt.block_bytes), np.uint8)
             blocks.view(np.float16)[:, plane.scale_offset // 2] = halves.reshape(-1)
-            blocks[:, plane.regions[0].offset :][:, :code_bytes] = codes[index][rows].reshape(-1, code_bytes)
+            blocks[:, plane.regions[0].offset :][:, :code_bytes].view(group)[:, 0] = codes[index][rows].reshape(-1)
             yield index, rows, blocks, np.float32(1)
 
     return assemble(fmt, shape, chunks())
 
 
-def _block_scales(fmt: Format, scales: np.ndarray, biases: np.ndarray, first_row: int) -> np.ndarray:
-    def require(holds: np.ndarray, fault: str) -> None:
-        if not holds.all():
-            row, group = np.argwhere(~holds)[0]
-            raise TernqError(
-                f"row {first_row + row}, group {group} has scale {scales[row, group]} and bias {biases[row, group]}, "
-                f"{fault}"
-            )
+def _is_unbiased(scales: np.ndarray, biases: np.ndarray) -> bool:
+    # The first bias settles it for nearly every pack, without a read of the rest.
+    return biases.flat[0] == 0 and not biases.any() and bool(scales.any())
 
+
+def _read_unbiased(bits: int, shape: tuple[int, ...], weight: Stored, scales: Stored) -> QuantizedArray:
+    fmt, shifts = _WIDER_FORMATS[bits], np.arange(0, 8, bits, dtype=np.uint8)
+    blocks_per_group = shape[-1] // scales.shape[-1] // fmt.block
+
+    def chunks() -> Iterator[Chunk]:
+        for index, rows in matrix_runs(shape):
+            levels = weight.array()[index][rows].view(np.uint8)[..., None] >> shifts & (1 << bits) - 1
+            halves = _as_halves(scales.array()[index][rows], rows.start).repeat(blocks_per_group)
+            codes = levels.reshape(-1, 1, fmt.block) + np.uint8(fmt.zero)
+            yield index, rows, codec.pack_blocks(fmt, codes, halves[:, None]), np.float32(1)
+
+    return assemble(fmt, shape, chunks())
+
+
+def _block_scales(fmt: Format, scales: np.ndarray, biases: np.ndarray, first_row: int) -> np.ndarray:
     with np.errstate(all="ignore"):
         scales, biases = scales.astype(np.float64), biases.astype(np.float64)
-        halves = (-biases).astype(np.float16)
-    way_out = "dequantize it with MLX, then use tq.quantize"
-    require(np.isfinite(scales) & np.isfinite(biases), f"not finite; {DAMAGED}")
-    require(
-        scales == -fmt.slope * biases,
-        f"but {fmt.name.upper()} needs scale = {-fmt.slope} * bias: this MLX pack has free biases; {way_out}",
-    )
-    require(halves == -biases, f"which {fmt.name.upper()}'s float16 scale cannot hold exactly; {way_out}")
+        free = np.isfinite(biases) & (scales != -fmt.slope * biases)
+    if free.any():
+        row, group = np.argwhere(free)[0]
+        raise TernqError(
+            f"this MLX pack has free biases: {fmt.name.upper()} needs scale = {-fmt.slope} * bias, and row "
+            f"{first_row + row}, group {group} has scale {scales[row, group]} and bias {biases[row, group]}; {_WAY_OUT}"
+        )
+    return _as_halves(-biases, first_row)
+
+
+def _as_halves(scales: np.ndarray, first_row: int) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        wide = scales.astype(np.float64)
+        halves = wide.astype(np.float16)
+    for faults, cause in (
+        (~np.isfinite(wide), f"is not finite; {DAMAGED}"),
+        (halves != wide, f"is one that a float16 scale cannot hold exactly; {_WAY_OUT}"),
+    ):
+        if faults.any():
+            row, group = np.argwhere(faults)[0]
+            raise TernqError(f"the scale {wide[row, group]} of row {first_row + row}, group {group} {cause}")
     return halves
 
 
@@ -152,14 +185,17 @@ def _listed_blocks(entries: dict[str, Stored], config: dict[str, Any]) -> dict[s
         raise TernqError(f"rotation schema_version must be 1 or 2, got {version!r:.40}; upgrade ternq-iree")
     blocks: dict[str, int] = {}
     for record in records if isinstance(records, list) else [records]:
-        if not isinstance(record, dict) or type(record.get("path")) is not str or type(record.get("block")) is not int:
-            raise TernqError(f"each of 'modules' needs a path and a whole block size, got {record!r:.100}; correct it")
+        match record:
+            case {"path": str(path), "block": int(block) | float(block)} if block % 1 == 0:
+                pass
+            case _:
+                raise TernqError(f"each of 'modules' needs a path and a whole block, got {record!r:.100}; correct it")
         # The list leaves out the prefix that a vision-language model gives its text half.
-        present = [name for name in (record["path"], f"language_model.{record['path']}") if f"{name}.weight" in entries]
+        present = [name for name in (path, f"language_model.{path}") if f"{name}.weight" in entries]
         if not present or present[0] in blocks:
             fault = "twice" if present else "but the model has no such weight"
-            raise TernqError(f"'modules' lists {record['path']!r:.100} {fault}; use the model's own {CONFIG_NAME}")
-        blocks[present[0]] = record["block"]
+            raise TernqError(f"'modules' lists {path!r:.100} {fault}; use the model's own {CONFIG_NAME}")
+        blocks[present[0]] = int(block)
     return blocks
 
 
