@@ -1,4 +1,4 @@
-"""x @ dequantize(w).T -> matmul(x, w), in exact precision. Reorders the float sum, and never builds the dense matrix."""
+"""x @ dequantize(w).T -> matmul(x, w), in exact precision. Reorders the float sum; builds no dense matrix."""
 
 import math
 import re

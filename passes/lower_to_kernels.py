@@ -11,7 +11,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, tensor
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, rotation_of, shape_of, tensor_type, value_of
-from ternq_iree.passes.rewriting import after_definition, apply_patterns, module_start
+from ternq_iree.passes.rewriting import apply_patterns, module_start
 from ternq_iree.passes.select_kernels import problem_of, unrounded
 
 from ternq_iree.errors import TernqError
@@ -35,7 +35,7 @@ class _Lowering:
     def __init__(self, module: Any, options: Options):
         self._module, self._device = module, options.device
         self._symbols: dict[Hashable, str] = {}
-        self._staged: dict[tuple[Any, Staging], Any] = {}
+        self._staged: dict[tuple[Any, Staging, Any], Any] = {}
 
     def product(self, op: Any) -> Any:
         if "kernel" not in op.attributes:
@@ -63,13 +63,12 @@ class _Lowering:
         return self._prepare(x, staging, rotation_of(op), op.attributes["inverse"].value, lambda _: op.result.type)
 
     def _stage(self, x: Any, staging: Staging) -> Any:
-        key = x, staging
+        key = x, staging, ir.InsertionPoint.current.block  # ops come in order, so the first user dominates the rest
         if key not in self._staged:
             rotate, rotation = ops.producer(x, ops.ROTATE), None
             if rotate is not None and not rotate.attributes["inverse"].value:
                 x, rotation = rotate.operands[0], rotation_of(rotate)
-            with after_definition(x):
-                self._staged[key] = self._prepare(x, staging, rotation, False, staging.words)
+            self._staged[key] = self._prepare(x, staging, rotation, False, staging.words)
         return self._staged[key]
 
     def _prepare(
@@ -86,7 +85,7 @@ class _Lowering:
     def _dispatch(
         self, key: Hashable, kernel: Callable[[], Kernel], operands: list[Any], result: Any, batch: Any = None
     ) -> Any:
-        """`result` is a tensor type, or gives a type or a count of words for the tokens, which are `batch`'s first axis."""
+        """`result` is a tensor type, or gives a type or a size in words for the tokens on `batch`'s first axis."""
         if key not in self._symbols:
             built = kernel()
             self._symbols[key] = f"ternq{len(self._symbols)}_{built.name}"

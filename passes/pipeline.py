@@ -52,15 +52,17 @@ def steps_through(last: str) -> list[str]:
     return BEFORE_IREE[: BEFORE_IREE.index(last) + 1]
 
 
-def parse(source: str | bytes) -> Any:
+def parse(source: str | bytes, name: str = "") -> Any:
+    """`name` is the file's, for the locations in messages."""
     try:
-        return ir.Module.parse(source).operation
+        return ir.Operation.parse(source, source_name=name).operation if name else ir.Module.parse(source).operation
     except ir.MLIRError as error:
         raise TernqError(str(error)) from None
 
 
 def run_steps(module: Any, names: Sequence[str], options: Options) -> None:
     manager, errors = passmanager.PassManager(), []
+    manager.enable_verifier(False)  # whoever parses the result verifies it, once
 
     def guarded(step: Callable[[Any, Options], None]) -> Callable[[Any, Any], None]:
         def run(op: Any, running: Any) -> None:

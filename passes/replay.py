@@ -31,7 +31,7 @@ _BARRIER, _CREATE, _FINALIZE = (f"hal.command_buffer.{name}" for name in ("execu
 
 def run(module: Any, options: Options) -> None:
     for create in ops_named(module, _CREATE):
-        _limit_concurrency(create, 1 if options.serial else _MAX_CONCURRENT)
+        _limit_concurrency(create)
     recorders = _recorders(module)
     for function in public_functions(module):
         if _is_straight_line(function, recorders):
@@ -40,13 +40,13 @@ def run(module: Any, options: Options) -> None:
             _wait_for_each_execution(function)
 
 
-def _limit_concurrency(create: Any, limit: int) -> None:
+def _limit_concurrency(create: Any) -> None:
     pending = 0
     for op in [op.operation for op in create.block.operations if op.operands and op.operands[0] == create.result]:
         if op.name == _BARRIER:
             pending = 0
         elif op.name in _COMMANDS:
-            if pending == limit:
+            if pending == _MAX_CONCURRENT:
                 stages = "Dispatch|Transfer|CommandRetire", "CommandIssue|Dispatch|Transfer"
                 with ir.InsertionPoint(op), op.location:
                     hal.CommandBufferExecutionBarrierOp(create.result, *map(_stage_mask, stages), _i(64, 0))
@@ -149,14 +149,14 @@ def _add_recording(function: Any, recorders: dict[str, Any]) -> None:
 
 
 def _inline_commands(recorder: Any, execute: Any, commands: Any) -> Any:
-    """Copy the ops of `recorder` here, with the execution's buffers in place of its slots. Returns the command buffer."""
+    """Copy the ops of `recorder` here, with the execution's buffers for its slots. Returns the command buffer."""
     copies: dict[Any, Any] = {}
     for op in (op.operation for op in recorder.operations):
         if op.name == _CREATE:
             if commands is None:
                 device, affinity = copies[op.opview.device], copies[op.opview.queue_affinity]
                 modes, categories = op.attributes["modes"], op.attributes["command_categories"]
-                commands = hal.CommandBufferCreateOp(device, modes, categories, affinity, None, loc=op.location).result
+                commands = hal.CommandBufferCreateOp(device, modes, categories, affinity, loc=op.location).result
             copies[op.result] = commands
         elif op.name not in (_FINALIZE, "util.return"):
             operands = [copies[operand] for operand in op.operands]

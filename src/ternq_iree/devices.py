@@ -30,6 +30,7 @@ class Device:
     max_threads: int = 0
     max_groups: tuple[int, int] = (2**31 - 1, 2**31 - 1)  # along x, and along y or z
     units: int = 0  # multiprocessors of a typical card, for sizing grids
+    columns: int = 8  # the most tokens that a mat-vec's thread takes at once
     capability: int = 0  # CUDA's compute capability, times ten
 
     @property
@@ -112,7 +113,9 @@ DEVICES = (
     _vulkan(
         "nvidia", "NVIDIA", measured=True, dot="OpSDot", subgroup=32, shared_bytes=49152, max_threads=1024, units=132
     ),
-    _vulkan("lavapipe", "Mesa's software device", dot="OpSDot", shared_bytes=32768, max_threads=1024, units=2),
+    _vulkan(
+        "lavapipe", "Mesa's software device", dot="OpSDot", shared_bytes=32768, max_threads=1024, units=1, columns=2
+    ),
     _vulkan("generic-dot", "any Vulkan 1.3 device, with integer dot products", dot="OpSDot"),
     _ANY_VULKAN,
 )

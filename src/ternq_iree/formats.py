@@ -82,7 +82,7 @@ class Format:
     def check_depth(self, depth: int) -> None:
         if depth > 0 and depth % self.block == 0:
             return
-        fitting = [f for f in LOW_BIT if depth > 0 and depth % f.block == 0]
+        fitting = [f for f in LOW_BIT if depth > 0 and depth % f.block == 0 and f.scale is Scale.BLOCK]
         fitting.sort(key=lambda f: (f.radix < min(self.radix, 3), f.radix != self.radix, f.block_bytes / f.block))
         way_out = (
             f"{fitting[0].name.upper()} (blocks of {fitting[0].block}) fits"

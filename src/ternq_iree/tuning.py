@@ -59,6 +59,11 @@ def read_tuning(path: str | os.PathLike[str]) -> Tuning:
         raise TernqError(f"cannot read the tuning file {path}: {error}; make one with ternq-iree tune") from None
 
 
+def tuning_with(path: str | os.PathLike[str] | None) -> Tuning:
+    """The shipped measurements, overridden by a user's file."""
+    return shipped_tuning() if path is None else shipped_tuning().updated(read_tuning(path).entries)
+
+
 @functools.cache
 def shipped_tuning() -> Tuning:
     return _parse(json.loads((importlib.resources.files("ternq_iree") / "tuned.json").read_bytes()))

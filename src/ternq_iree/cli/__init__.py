@@ -11,6 +11,7 @@ COMMANDS = {
     "inspect": "list a model file's tensors and check them",
     "quantize": "write a model file in another format",
     "bench": "time a matmul, beside llama.cpp if given",
+    "tune": "find the fastest tilings for some shapes on this device",
     "devices": "list the devices present and the architectures known",
     "opt": "run passes on an MLIR file",
 }

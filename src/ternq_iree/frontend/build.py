@@ -52,6 +52,8 @@ def text_at(stablehlo: str, options: Options, stage: str) -> str:
 
 
 def _to_hal(module: Any, options: Options, *flags: str) -> Any:
+    if options.serial:
+        flags = (*flags, "--iree-stream-partitioning-favor=debug")
     lowered = pipeline.parse(
         run_compiler(_bytecode(module), options.device, "--compile-to=hal", "--emit-mlir-bytecode", *flags)
     )

@@ -16,7 +16,7 @@ from ternq_iree.runtime import detect
 from ternq_iree.runtime.arrays import DeviceArray, Spec, put
 from ternq_iree.runtime.backends import backend_for, check_threads
 from ternq_iree.runtime.program import Program, Signature
-from ternq_iree.tuning import read_tuning, shipped_tuning
+from ternq_iree.tuning import tuning_with
 
 _PYTHON_SCALARS = (bool, int, float)
 
@@ -42,8 +42,7 @@ def compile(
     if not callable(fn):
         raise TernqError(f"compile needs a function, got {type(fn).__name__}")
     check_threads(threads)
-    measured = shipped_tuning() if tuning is None else shipped_tuning().updated(read_tuning(tuning).entries)
-    options = Options(detect.resolve_device(target, arch), measured, kernel)
+    options = Options(detect.resolve_device(target, arch), tuning_with(tuning), kernel)
     static, donated = _positions(static_argnums, "static_argnums"), _positions(donate_argnums, "donate_argnums")
     compiled = Compiled(fn, options, threads, static, donated)
     if examples:
@@ -64,6 +63,7 @@ class _Specialization:
         )
         self.traced, self.built = traced, cache.cached(traced.program, options, build)
         signature = Signature(arguments, traced.results, options.donated, self.built.updates)
+        threads = 1 if traced.is_small else threads
         self.program = Program(self.built.vmfb, signature, traced.parameters, options.device, threads)
 
 
@@ -110,6 +110,11 @@ class Compiled:
 
         latest = self._described("ir")
         return build.text_at(latest.traced.located, latest.options, stage)
+
+    def _program(self, *args: Any) -> tuple[Program, list[Any]]:
+        """For benchmarks: the program for these arguments, and the flat arguments that it takes."""
+        specialization, leaves = self._specialize(args, {})
+        return specialization.program, leaves
 
     def _described(self, method: str) -> _Specialization:
         if self._latest is None:

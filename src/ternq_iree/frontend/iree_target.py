@@ -32,7 +32,8 @@ def attach_target(module: Any, device: Device) -> None:
     module.attributes["hal.device.targets"] = ir.Attribute.parse(f"""[#hal.device.target<"{names[0]}", [
         #hal.executable.target<"{names[1]}", "{formats}", {{iree_codegen.target_info = #iree_gpu.target<
             arch = "{arch}", features = "{features}", wgp = <compute = {compute}, storage = {storage},
-            subgroup = {"shuffle|arithmetic" if device.subgroup else "none"}, dot = {"dp4xi8toi32" if device.dot else "none"},
+            subgroup = {"shuffle|arithmetic" if device.subgroup else "none"},
+            dot = {"dp4xi8toi32" if device.dot else "none"},
             subgroup_size_choices = [{device.subgroup or 32}], max_workgroup_sizes = [{threads}, {threads}, 64],
             max_thread_count_per_workgroup = {threads}, max_workgroup_memory_bytes = {device.shared_bytes},
             max_workgroup_counts = [{width}, {height}, {height}]>>}}>]> : !hal.device]""")
@@ -40,6 +41,7 @@ def attach_target(module: Any, device: Device) -> None:
 
 def _flags(device: Device) -> list[str]:
     flags = ["--iree-input-type=none", "--iree-opt-const-eval=false", "--mlir-print-op-on-diagnostic=false"]
+    flags.append("--verify=false")  # the input is still verified; doing so after every pass takes a third of the time
     if device.is_cpu:
         flags += [
             "--iree-hal-target-device=local",

@@ -1,5 +1,6 @@
 """From a JAX function to StableHLO text, with the arrays that it closes over kept out of the text."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from ternq_iree.frontend.primitives import PLATFORM, parameter_p
 from ternq_iree.runtime.arrays import Spec
 from ternq_iree.runtime.memory import snapshot
 
+_SMALL_WORK = 300_000  # about 100 microseconds of one core
 _SMALLEST_PARAMETER = 64  # elements; smaller constants are better folded
 
 
@@ -26,6 +28,7 @@ class Traced:
     parameters: dict[str, Any]
     results: tuple[Spec, ...]
     result_tree: Any
+    is_small: bool  # so little work that waking other cores would take longer
 
 
 def trace(function: Callable[..., Any], arguments: Sequence[jax.ShapeDtypeStruct]) -> Traced:
@@ -40,7 +43,7 @@ def trace(function: Callable[..., Any], arguments: Sequence[jax.ShapeDtypeStruct
     def main(*present: Any) -> list[Any]:
         given = iter(present)
         values = [jnp.zeros(a.shape, a.dtype) if 0 in a.shape else next(given) for a in arguments]
-        return [result for result in core.jaxpr_as_fun(lifted)(*values) if 0 not in result.shape]
+        return [result for result in core.jaxpr_as_fun(lifted)(*values) if 0 not in jnp.shape(result)]
 
     traced = jax.jit(main, keep_unused=True).trace(*(argument for argument in arguments if 0 not in argument.shape))
     try:
@@ -50,7 +53,26 @@ def trace(function: Callable[..., Any], arguments: Sequence[jax.ShapeDtypeStruct
             f"an operation in this function has no StableHLO form for IREE; take it out: {error}"
         ) from None
     specs = tuple(Spec(result.shape, np.dtype(result.dtype)) for result in results)
-    return Traced(lowered.as_text(debug_info=True), lowered.as_text(), lifter.parameters, specs, result_tree)
+    texts = lowered.as_text(debug_info=True), lowered.as_text()
+    return Traced(*texts, lifter.parameters, specs, result_tree, _work(closed.jaxpr) < _SMALL_WORK)
+
+
+def _work(jaxpr: Any) -> float:
+    """Roughly, in elementwise operations."""
+    total = 0.0
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name in ("while", "scan", "conv_general_dilated"):
+            return math.inf
+        results = sum(math.prod(getattr(value.aval, "shape", ())) for value in equation.outvars)
+        largest = max((math.prod(getattr(value.aval, "shape", ())) for value in equation.invars), default=0)
+        if name in ("ternq_matmul", "ternq_expert_matmul"):
+            total += results * equation.invars[2].aval.shape[-1] / 40
+        elif name == "dot_general":
+            total += results * max(equation.invars[0].aval.shape, default=1) / 4
+        else:
+            total += max(results, largest) + sum(map(_work, core.jaxprs_in_params(equation.params)))
+    return total
 
 
 def check_dtype(dtype: Any) -> None:

@@ -10,7 +10,7 @@ from iree.compiler.dialects import arith, builtin, func, gpu, hal, memref, scf, 
 
 from ternq_iree.devices import CUDA, Device
 from ternq_iree.errors import TernqError
-from ternq_iree.kernels.values import I32, I64, Index, Type, Value, as_value, from_lanes, minimum
+from ternq_iree.kernels.values import I32, I64, Index, Type, Value, as_value, from_lanes, minimum, pooled_constants
 
 _UNBOUNDED = 2**31 - 1  # the size declared for every binding: kernels bound their own accesses
 
@@ -179,10 +179,11 @@ def when(condition: Value | bool) -> Iterator[None]:
 
 def emit_executable(kernel: Kernel, device: Device, symbol: str) -> None:
     """Build the kernel at the insertion point. `flow.dispatch` calls it as `@symbol::@symbol`."""
-    bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * kernel.inputs
+    # Indirect bindings let IREE record the command buffer once, when the module is loaded.
+    bindings = ['#hal.pipeline.binding<storage_buffer, "ReadOnly|Indirect">'] * kernel.inputs
     layout = ir.Attribute.parse(
         f"#hal.pipeline.layout<constants = {int(kernel.tokens is None)}, "
-        f"bindings = [{', '.join(bindings)}, #hal.pipeline.binding<storage_buffer>]>"
+        f"bindings = [{', '.join(bindings)}, #hal.pipeline.binding<storage_buffer, Indirect>], flags = Indirect>"
     )
     source = hal.ExecutableSourceOp(symbol, sym_visibility="private")
     with ir.InsertionPoint(source.regions[0].blocks.append()):
@@ -194,7 +195,7 @@ def emit_executable(kernel: Kernel, device: Device, symbol: str) -> None:
             function.attributes["translation_info"] = ir.Attribute.parse(
                 f"#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{size}>"
             )
-            with ir.InsertionPoint(function.add_entry_block()):
+            with ir.InsertionPoint(entry := function.add_entry_block()), pooled_constants(entry):
                 kernel.body(Builder(kernel, device, layout))
                 func.ReturnOp([])
         hal.ExecutableSourceEndOp()

@@ -1,5 +1,6 @@
 """The one place that decides which kernel runs a matmul, and with which tiling, or refuses it."""
 
+import dataclasses
 from dataclasses import dataclass
 
 from ternq_iree.devices import Device
@@ -56,6 +57,14 @@ def preferred_family(problem: Matmul, device: Device) -> type[Schedule]:
     return next(
         kind for kind, batches in _PREFERENCES if problem.batch in batches and not kind.refusal(problem, device)
     )
+
+
+def contenders(problem: Matmul, device: Device) -> list[type[Schedule]]:
+    """The families worth measuring: those preferred at a batch size nearby, and their close seconds."""
+    sizes = [problem.batch] if problem.batch <= INVARIANT_TOKENS else [problem.batch // 2, problem.batch * 3]
+    kinds = [preferred_family(dataclasses.replace(problem, tokens=tokens), device) for tokens in sizes]
+    kinds += [CpuDot] * (CpuLookUp in kinds) + [CudaTiled] * (CudaWgmma in kinds)
+    return list(dict.fromkeys(kinds))
 
 
 def family_named(name: str) -> type[Schedule]:

@@ -7,6 +7,7 @@ from ternq_iree.devices import Device
 from ternq_iree.formats import Format
 from ternq_iree.kernels import decode, floats
 from ternq_iree.kernels.builder import Buffer
+from ternq_iree.kernels.cuda_isa import mask_and_flip
 from ternq_iree.kernels.decode import EACH_BYTE
 from ternq_iree.kernels.values import F32, Index, Value, pick
 from ternq_iree.layout import TILE_ROWS, layout_of
@@ -70,7 +71,7 @@ class WeightFragments:
         # At the top of a byte, with bit 6 flipped, a code c reads as 64 * (1 - slope * c). That takes a left shift,
         # which the multiplier can do, and one three-input logic instruction.
         top = (0xFF00 >> fmt.code_bits & 0xFF) * EACH_BYTE
-        return word << 8 - fmt.code_bits * (digit + 1) & top ^ 0x40 * EACH_BYTE
+        return mask_and_flip(word << 8 - fmt.code_bits * (digit + 1), top, 0x40 * EACH_BYTE)
 
 
 def load_scales(device: Device, fmt: Format, lane: Value, scales: Buffer, at: Index) -> Callable[[], list[Value]]:

@@ -109,5 +109,17 @@ def larger_magnitude(peak: Value, value: Value) -> Value:
     return _ptx("{ .reg .f32 m; abs.f32 m, $2; max.NaN.f32 $0, $1, m; }", [F32], [peak, value], pure=True)[0]
 
 
+def mask_and_flip(value: Value, mask: int, flip: int) -> Value:
+    """`value & mask ^ flip` in one instruction. With two constants, `ptxas` would make it two."""
+    return _ptx("lop3.b32 $0, $1, $2, $3, 0x6A;", [I32], [value, constant(mask, I32), constant(flip, I32)], pure=True)[
+        0
+    ]
+
+
+def add_unfused(a: Value, b: Value) -> Value:
+    """With a rounding mode spelled out, `ptxas` does not merge the addition with a product."""
+    return _ptx("add.rn.f32 $0, $1, $2;", [F32], [a, b], pure=True)[0]
+
+
 def from_lane(value: Value, lane: Value) -> Value:
     return intrinsic("nvvm.shfl.sync.idx.i32", I32, constant(-1, I32), value, lane, constant(31, I32))

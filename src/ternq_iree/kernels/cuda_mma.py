@@ -177,6 +177,7 @@ class CudaMma(Schedule):
                 cuda_isa.prefetch_range(start, as_value(cells * (layout.scale_words * 4)))
             start = k.bind(CODES).address(operands.codes_at(first_tile, 0))
             cuda_isa.prefetch_range(start, as_value(cells * (layout.cell_words * 4)))
+        barrier()  # or ptxas moves the prefetch behind the first loads
 
     def _sum_over_warps(self, k: Builder, problem: Matmul, operands: Operands, totals: list[Value]) -> None:
         lane, warp, columns = k.thread % _WARP, k.thread // _WARP, self._columns(problem)

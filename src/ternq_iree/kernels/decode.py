@@ -1,5 +1,6 @@
 """From words of the device layout to codes and levels. Every function takes scalars or vectors of int32."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from ternq_iree.devices import CUDA, Device
 from ternq_iree.formats import Format
 from ternq_iree.kernels import floats
 from ternq_iree.kernels.builder import loop
+from ternq_iree.kernels.cuda_isa import mask_and_flip
 from ternq_iree.kernels.gpu_isa import permute_bytes
 from ternq_iree.kernels.values import F32, I16, I32, Index, Value, as_value, pick
 from ternq_iree.layout import layout_of
@@ -65,7 +67,9 @@ def levels(device: Device, fmt: Format, word: Value, digit: Index) -> list[Value
 
     def level(bits: Value, place: int) -> Value:
         # Under an exponent of 23 - place, the byte at bit `place` reads as 2**(23 - place) + byte: no conversion.
-        return (bits & mask << place | 150 - place << 23).bitcast(F32) - (2.0 ** (23 - place) + zero)
+        field, exponent = mask << place, 150 - place << 23
+        biased = mask_and_flip(bits, field, exponent) if device.target == CUDA else bits & field | exponent
+        return biased.bitcast(F32) - (2.0 ** (23 - place) + zero)
 
     return [level(bits, place) for bits in (codes, codes >> 16) for place in (0, 8)]
 
@@ -101,7 +105,11 @@ def runs_of(fmt: Format, group: int) -> list[Run]:
 
 
 def loop_over_digits(
-    fmt: Format, run: Run, step: Callable[[Index, Index, list[Value]], list[Value]], carried: Sequence[Value]
+    fmt: Format,
+    run: Run,
+    step: Callable[[Index, Index, list[Value]], list[Value]],
+    carried: Sequence[Value],
+    unroll: bool = False,
 ) -> list[Value]:
     """`carried = step(digit, first weight, carried)` for each digit of a run."""
 
@@ -110,4 +118,6 @@ def loop_over_digits(
         digit = run.digits.start + index * stride if run.digits.step > 0 else run.digits.start - index * stride
         return step(digit, run.first + index * (len(run.words) * weights_per_digit(fmt)), values)
 
+    if unroll:
+        return functools.reduce(lambda values, index: body(index, values), range(len(run.digits)), list(carried))
     return loop(len(run.digits), body, carried)

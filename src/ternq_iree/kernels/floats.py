@@ -1,7 +1,8 @@
 """16-bit floats and rounding, with the same bits on every device. 16-bit floats travel in the low half of an int32."""
 
-from ternq_iree.devices import Device
+from ternq_iree.devices import CUDA, Device
 from ternq_iree.kernels.builder import Builder
+from ternq_iree.kernels.cuda_isa import add_unfused
 from ternq_iree.kernels.values import (
     F16,
     F32,
@@ -12,6 +13,7 @@ from ternq_iree.kernels.values import (
     constant,
     fma,
     from_lanes,
+    intrinsic,
     maximum,
     minimum,
     operation,
@@ -91,10 +93,15 @@ def int8_scaling(device: Device, peak_bits: Value) -> tuple[Value, Value]:
 
 
 def round_to_bytes(device: Device, value: Value) -> Value:
-    """int32 whose low byte is `value` rounded to nearest, ties to even."""
-    if device.is_spirv:  # a driver may fuse the addition below with the product before it, and round otherwise
+    """int32 whose low byte is `value` rounded to nearest, ties to even.
+
+    Compilers like to fuse MAGIC's addition with the product before it, which would round some values the other way.
+    """
+    if device.is_spirv:
         return operation("spirv.GL.RoundEven", value.type, value).to(I32)
-    return (value + MAGIC).bitcast(I32)
+    if device.target == CUDA:
+        return add_unfused(value, constant(MAGIC, F32)).bitcast(I32)
+    return (intrinsic("arithmetic.fence", value.type, value) + MAGIC).bitcast(I32)
 
 
 def _divide_127(peak: Value) -> Value:

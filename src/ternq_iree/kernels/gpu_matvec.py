@@ -15,7 +15,7 @@ from ternq_iree.devices import Device
 from ternq_iree.kernels import decode, floats, gpu_isa
 from ternq_iree.kernels.builder import Builder, barrier, loop, when
 from ternq_iree.kernels.operands import ACTIVATIONS, CODES, SCALES, Operands
-from ternq_iree.kernels.problem import Matmul, Schedule
+from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul, Schedule
 from ternq_iree.kernels.staging import CHUNK, Columns, Floats
 from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant, fma, from_lanes, pick
 from ternq_iree.layout import TILE_ROWS
@@ -54,9 +54,10 @@ class _MatVec(Schedule):
     tiles: int  # row tiles in a workgroup
     splits: int  # threads that share a row
     columns: int
+    unroll: int  # 1: a block's digits are unrolled, which takes longer to compile
 
     ordering_fields: ClassVar = ("splits",)
-    most_columns: ClassVar[int] = 8
+    switches: ClassVar = ("unroll",)
 
     @property
     def threads(self) -> int:
@@ -75,19 +76,24 @@ class _MatVec(Schedule):
 
     @classmethod
     def default(cls, problem: Matmul, device: Device) -> Self:
-        columns = problem.columns(cls.most_columns)
-        passes = ceil_div(problem.batch, cls.most_columns)
+        columns = problem.columns(device.columns)
+        passes = ceil_div(problem.batch, INVARIANT_TOKENS)
         # Split K until every multiprocessor has about 512 threads, and then evenly.
         wanted = min(ceil_div(device.units * 512, problem.tiles * passes * _TEAM), 32, problem.blocks)
         splits = ceil_div(problem.blocks, ceil_div(problem.blocks, wanted))
-        return cls(min(max(1, 16 // splits), problem.tiles), splits, columns)
+        return cls(
+            min(max(1, 16 // splits), problem.tiles),
+            splits,
+            columns,
+            int(device.measured and problem.rounds_activations),
+        )
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
         even_splits = {ceil_div(problem.blocks, ceil_div(problem.blocks, most)) for most in (1, 4, 8, 16, 24, 48)}
         for tiles, splits, most in itertools.product((1, 2, 4, 8), sorted(even_splits), (4, 8, 16)):
             if 32 <= tiles * splits * _TEAM <= 512:
-                yield cls(tiles, splits, problem.columns(most))
+                yield cls(tiles, splits, problem.columns(most), int(problem.rounds_activations))
 
     def grid(self, problem: Matmul, slots: Index) -> tuple[Index, Index]:
         return ceil_div(problem.tiles, self.tiles), ceil_div(slots, self.columns)
@@ -129,12 +135,15 @@ class _MatVec(Schedule):
         for column, vector in enumerate(vectors):
             shared.store(split * (self.columns * width) + team * _ROWS + column * width, vector)
         barrier()
-        for first in range(0, self.columns * width, self.threads):
-            cell = k.thread + first
+
+        def sum_over_splits(step: Index, _: list[Value]) -> None:
+            cell = k.thread + step * self.threads
             with when(cell < self.columns * width):
                 parts = [shared.load(cell + part * self.columns * width) for part in range(self.splits)]
                 total = functools.reduce(Value.__add__, parts)
                 operands.store(first_slot + cell // width, first_row + cell % width, total)
+
+        loop(ceil_div(self.columns * width, self.threads), sum_over_splits)
 
 
 @dataclass(frozen=True)
@@ -156,19 +165,34 @@ class GpuDot(_MatVec):
     ) -> list[Value]:
         problem, fmt, staging = rows.problem, rows.problem.format, self.staging(rows.problem)
         activations, index = k.bind(ACTIVATIONS, lanes=4), block * problem.groups_per_block + group
-        quads = problem.layout.quads[group * problem.group // 4 : (group + 1) * problem.group // 4]
+        first_quad = group * problem.group // 4
+        quads = problem.layout.quads[first_quad : first_quad + problem.group // 4]
         words = {word: rows.words(block, plane, word) for word in sorted({quad.word for quad in quads})}
-        sums = [constant(0, I32)] * (len(tokens) * _ROWS)
-        for chunk in range(staging.chunks):
-            codes = [
-                [decode.quad_codes(k.device, fmt, word, quad.digit) for word in words[quad.word]]
-                for quad in quads[chunk * CHUNK // 4 : (chunk + 1) * CHUNK // 4]
-            ]
+
+        def add_chunk(chunk: Index, sources: list[tuple[int, Index]], sums: list[Value]) -> list[Value]:
+            codes = [[decode.quad_codes(k.device, fmt, row, digit) for row in words[word]] for word, digit in sources]
             for column, token in enumerate(tokens):
                 bytes_ = activations.load(staging.chunk(token, index, chunk), 4).lanes()
                 for quad, row in itertools.product(range(4), range(_ROWS)):
                     cell = column * _ROWS + row
                     sums[cell] = gpu_isa.dot4(k.device, codes[quad][row], bytes_[quad], sums[cell])
+            return sums
+
+        sums, done = [constant(0, I32)] * (len(tokens) * _ROWS), 0
+        for run in (
+            () if self.unroll else itertools.takewhile(lambda r: len(r.words) % 4 == 0, decode.runs_of(fmt, group))
+        ):
+
+            def add_digit(digit: Index, first: Index, sums: list[Value], run: decode.Run = run) -> list[Value]:
+                for i in range(0, len(run.words), 4):
+                    chunk = first % problem.group // CHUNK + i // 4
+                    sums = add_chunk(chunk, [(word, digit) for word in run.words[i : i + 4]], sums)
+                return sums
+
+            sums = decode.loop_over_digits(fmt, run, add_digit, sums)
+            done += len(run.words) * len(run.digits) // 4
+        for chunk in range(done, staging.chunks):
+            sums = add_chunk(chunk, [(quad.word, quad.digit) for quad in quads[4 * chunk : 4 * chunk + 4]], sums)
         summaries = [activations.load(staging.chunk(token, index, staging.chunks), 4) for token in tokens]
         return [
             (total * fmt.slope - summaries[i // _ROWS][1] * fmt.zero).to(F32) * summaries[i // _ROWS][0].bitcast(F32)
@@ -206,5 +230,5 @@ class GpuFloat(_MatVec):
                         sums[column * _ROWS + row] = fma(levels[row][quad + i], xs[i], sums[column * _ROWS + row])
                 return sums
 
-            sums = decode.loop_over_digits(fmt, run, add_digit, sums)
+            sums = decode.loop_over_digits(fmt, run, add_digit, sums, bool(self.unroll))
         return sums

@@ -19,7 +19,7 @@ INVARIANT_TOKENS = 8  # up to here a token's bits must not depend on its batch
 
 @dataclass(frozen=True)
 class Matmul:
-    """`x[tokens, depth] @ W[rows, depth].T`. With `experts`, each token is multiplied by `picks` matrices of a stack."""
+    """`x[tokens, depth] @ W[rows, depth].T`. With `experts`, each token meets `picks` matrices of a stack."""
 
     format: Format
     rows: int

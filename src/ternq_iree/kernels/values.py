@@ -1,7 +1,8 @@
 """Typed SSA values with Python's operators. Integers are unsigned under `>>`, `//`, `%` and comparisons."""
 
-import dataclasses
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ class Type:
     lanes: int = 0  # 0 for a scalar
 
     def __mul__(self, lanes: int) -> "Type":
-        return dataclasses.replace(self, lanes=lanes)
+        return Type(self.is_float, self.bits, lanes)
 
     @property
     def total_bits(self) -> int:
@@ -51,8 +52,11 @@ class Value:
         return other
 
     def _binary(self, other: "Operand", integer: Any, floating: Any = None) -> "Value":
-        build = floating if self.type.is_float else integer
-        return Value(build(self.mlir, self._operand(other).mlir), self.type)
+        name = (floating if self.type.is_float else integer).OPERATION_NAME
+        # The generic builder takes half the time of the generated ones, and these are most of a kernel's ops.
+        return Value(
+            ir.Operation.create(name, [self.mlir.type], [self.mlir, self._operand(other).mlir]).result, self.type
+        )
 
     def _compare(self, other: "Operand", predicate: str) -> "Value":
         result = arith.cmpi(getattr(arith.CmpIPredicate, predicate), self.mlir, self._operand(other).mlir)
@@ -60,54 +64,54 @@ class Value:
 
     def __add__(self, other: "Operand") -> "Value":
         if self.type != I32:
-            return self._binary(other, arith.addi, arith.addf)
+            return self._binary(other, arith.AddIOp, arith.AddFOp)
         if isinstance(other, Value):
-            base, addend = self.base._binary(other.base, arith.addi), self.addend + other.addend
+            base, addend = self.base._binary(other.base, arith.AddIOp), self.addend + other.addend
         else:
             base, addend = self.base, self.addend + int(other)
         if not addend:
             return base
-        result = base._binary(addend, arith.addi)
+        result = base._binary(addend, arith.AddIOp)
         result.base, result.addend = base, addend
         return result
 
     def __mul__(self, other: "Operand") -> "Value":
         if self.type == I32 and isinstance(other, int):
-            return self if other == 1 else self.base._binary(other, arith.muli) + self.addend * other
-        return self._binary(other, arith.muli, arith.mulf)
+            return self if other == 1 else self.base._binary(other, arith.MulIOp) + self.addend * other
+        return self._binary(other, arith.MulIOp, arith.MulFOp)
 
     def __sub__(self, other: "Operand") -> "Value":
-        return self._binary(other, arith.subi, arith.subf)
+        return self._binary(other, arith.SubIOp, arith.SubFOp)
 
     def __rsub__(self, other: "Operand") -> "Value":
         return self._operand(other) - self
 
     def __truediv__(self, other: "Operand") -> "Value":
-        return self._binary(other, None, arith.divf)
+        return self._binary(other, None, arith.DivFOp)
 
     def __rtruediv__(self, other: "Operand") -> "Value":
         return self._operand(other) / self
 
     def __floordiv__(self, other: "Operand") -> "Value":
-        return self._binary(other, arith.divui)
+        return self._binary(other, arith.DivUIOp)
 
     def __mod__(self, other: "Operand") -> "Value":
-        return self._binary(other, arith.remui)
+        return self._binary(other, arith.RemUIOp)
 
     def __and__(self, other: "Operand") -> "Value":
-        return self._binary(other, arith.andi)
+        return self._binary(other, arith.AndIOp)
 
     def __or__(self, other: "Operand") -> "Value":
-        return self._binary(other, arith.ori)
+        return self._binary(other, arith.OrIOp)
 
     def __xor__(self, other: "Operand") -> "Value":
-        return self._binary(other, arith.xori)
+        return self._binary(other, arith.XOrIOp)
 
     def __lshift__(self, other: "Operand") -> "Value":
-        return self if other == 0 else self._binary(other, arith.shli)
+        return self if other == 0 else self._binary(other, arith.ShLIOp)
 
     def __rshift__(self, other: "Operand") -> "Value":
-        return self if other == 0 else self._binary(other, arith.shrui)
+        return self if other == 0 else self._binary(other, arith.ShRUIOp)
 
     def __lt__(self, other: "Operand") -> "Value":
         return self._compare(other, "ult")
@@ -124,7 +128,7 @@ class Value:
         return self._compare(other, "eq")
 
     def signed_shift(self, bits: int) -> "Value":
-        return self._binary(bits, arith.shrsi)
+        return self._binary(bits, arith.ShRSIOp)
 
     def bitcast(self, element: Type) -> "Value":
         """The same bits as lanes of `element`."""
@@ -168,7 +172,30 @@ Operand = Value | int | float
 Index = Value | int
 
 
+_pool: ContextVar[tuple[Any, dict[Any, Value]] | None] = ContextVar("constants", default=None)
+
+
+@contextlib.contextmanager
+def pooled_constants(block: Any) -> Iterator[None]:
+    """Build each constant once, at the start of `block`. They would be nearly half of a kernel's ops."""
+    token = _pool.set((block, {}))
+    try:
+        yield
+    finally:
+        _pool.reset(token)
+
+
 def constant(number: float | Sequence[float], type: Type) -> Value:
+    if (pool := _pool.get()) is None:
+        return _new_constant(number, type)
+    block, known = pool
+    if (key := (repr(number), type)) not in known:
+        with ir.InsertionPoint.at_block_begin(block):
+            known[key] = _new_constant(number, type)
+    return known[key]
+
+
+def _new_constant(number: float | Sequence[float], type: Type) -> Value:
     element = (type * 0).mlir
 
     def attribute(n: Any) -> Any:
@@ -214,11 +241,11 @@ def pick(index: Index, options: Sequence[Any]) -> Any:
 def minimum(a: Any, b: Any) -> Any:
     if not isinstance(a, Value):
         return minimum(b, a) if isinstance(b, Value) else min(a, b)
-    return a._binary(b, arith.minui)
+    return a._binary(b, arith.MinUIOp)
 
 
 def maximum(a: Value, b: Operand) -> Value:
-    return a._binary(b, arith.maxui)
+    return a._binary(b, arith.MaxUIOp)
 
 
 def ceil_div(a: Any, b: int) -> Any:

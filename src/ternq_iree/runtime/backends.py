@@ -18,20 +18,23 @@ from ternq_iree.runtime import detect
 from ternq_iree.runtime.memory import ALIGNMENT, aligned_empty, immutable_owner
 
 _DRIVERS = {CUDA: "cuda", VULKAN: "vulkan"}
-_POOL_BYTES = 256 << 20
 _STAGING_BYTES = 16 << 20
 _MAX_THREADS = 64  # of IREE's task system
 
 
 class Buffer:
-    """Device memory. `host` is its bytes, where it is the host's own. A `shared` one is never written or reused."""
+    """Device memory. `host` is its bytes, where it is the host's own."""
 
-    def __init__(self, hal: Any, size: int, host: np.ndarray | None = None, shared: bool = False):
-        self.hal, self.size, self.host, self.shared = hal, size, host, shared
+    def __init__(self, hal: Any, size: int, host: np.ndarray | None = None, pooled: bool = True):
+        self.hal, self.size, self.host = hal, size, host
+        self.pooled = pooled  # False for memory that a module allocated
+        self.shared = False  # others may be reading it, so it is never written or reused
 
 
 class Backend(abc.ABC):
     """Work runs in the order in which it was submitted, so a buffer can be reused as soon as its array is dropped."""
+
+    _POOL_BYTES = 256 << 20  # not a module global: arrays are still being dropped after those are gone
 
     def __init__(self, target: str):
         self.target, self.lock, self.forked = target, threading.RLock(), False
@@ -70,10 +73,11 @@ class Backend(abc.ABC):
         return buffer
 
     def recycle(self, buffer: Buffer) -> None:
-        if buffer.shared or buffer.size > _POOL_BYTES:
+        if buffer.shared or not buffer.pooled or buffer.size > self._POOL_BYTES:
             return
-        if self._free_bytes + buffer.size > _POOL_BYTES:
-            self._free, self._free_bytes = defaultdict(list), 0
+        if self._free_bytes + buffer.size > self._POOL_BYTES:
+            self._free.clear()
+            self._free_bytes = 0
         self._free_bytes += buffer.size
         self._free[buffer.size].append(buffer)
 

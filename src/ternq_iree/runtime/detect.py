@@ -30,18 +30,18 @@ class Present:
 
 
 @functools.cache
-def _probe(target: str) -> Present | str:
+def probe(target: str) -> Present | str:
     """The target's device, or why there is none."""
     return {CPU: _probe_cpu, CUDA: _probe_cuda, VULKAN: _probe_vulkan}[target]()
 
 
 def find(target: str) -> Present | None:
-    found = _probe(target)
+    found = probe(target)
     return found if isinstance(found, Present) else None
 
 
 def require(target: str) -> Present:
-    found = _probe(target)
+    found = probe(target)
     if isinstance(found, str):
         raise TernqError(f"no {target} device: {found}. `ternq-iree devices` lists the targets that can run here")
     return found

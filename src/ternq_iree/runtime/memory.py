@@ -19,7 +19,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any = np.int32, for_weights: bo
 
 
 def immutable_owner(array: Any) -> Any:
-    """The object that keeps `array`'s contents alive and unchanged: packed weights' memory, or a JAX array. Else None."""
+    """What keeps `array`'s contents alive and unchanged: packed weights' memory, or a JAX array. Else None."""
     if not isinstance(array, np.ndarray):
         return array if hasattr(array, "addressable_shards") else None
     owner = array if array.flags.c_contiguous else None

@@ -1,7 +1,7 @@
 """One compiled function with fixed shapes, loaded on its device at the first call."""
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from ternq_iree.devices import Device
 from ternq_iree.errors import TernqError
 from ternq_iree.runtime import detect
 from ternq_iree.runtime.arrays import DeviceArray, Spec, put
-from ternq_iree.runtime.backends import Buffer, GpuBackend, backend_for
+from ternq_iree.runtime.backends import Backend, Buffer, GpuBackend, backend_for
 from ternq_iree.runtime.parameters import parameters_module
 
 _REMEMBERED_CALLS = 16
@@ -51,32 +51,53 @@ class Program:
         self._loaded_on: Any = None
 
     def __call__(self, arguments: Sequence[Any]) -> list[DeviceArray]:
-        if self._loaded_on is None:
-            detect.require_able_to_run(self._device)
-        backend, updates = backend_for(self._device.target), self._signature.updates
+        backend = self.load()
         with backend.lock:
-            if self._loaded_on is not (hal_device := backend.hal_device(self._threads)):
-                self._load(hal_device)
-            placed = [
-                put(backend, arguments[at], spec.dtype, i in updates) for i, (at, spec) in enumerate(self._inputs)
-            ]
-            buffers = [array._live_buffer() for array in placed]
-            if any(buffers.count(buffers[position]) > 1 for position in self._signature.donated):
-                raise TernqError("a donated array was passed twice in one call; pass a copy, or do not donate it")
-            results = [
-                DeviceArray(backend, backend.allocate(size) if size and updated < 0 else None, spec)
-                for spec, size, updated in self._outputs
-            ]
-            try:
-                returned = self._run(backend, buffers + [result._buffer for result in results if result._buffer])
-            except (RuntimeError, ValueError) as error:
-                raise TernqError(f"the function failed on the {backend.target} device: {error}") from None
+            placed, results, buffers = self._bind(backend, arguments)
+            returned = self._run(backend, buffers)
             if self._signature.donated:
                 self._take_over_donations(placed, results, returned)
         return results
 
-    def _load(self, hal_device: Any) -> None:
-        backend, instance = backend_for(self._device.target), rt.VmInstance()
+    def repeater(self, arguments: Sequence[Any]) -> tuple[list[DeviceArray], Callable[[], None]]:
+        """For benchmarks: results, and a call that computes them again without placing anything anew."""
+        backend = self.load()
+        bound = self._bind(backend, arguments)
+
+        def again() -> None:
+            with backend.lock:
+                self._run(backend, bound[2])
+
+        again()
+        return bound[1], again
+
+    def load(self) -> Backend:
+        if self._loaded_on is None:
+            detect.require_able_to_run(self._device)
+        backend = backend_for(self._device.target)
+        with backend.lock:
+            if self._loaded_on is not (hal_device := backend.hal_device(self._threads)):
+                self._load(backend, hal_device)
+        return backend
+
+    def _bind(
+        self, backend: Backend, arguments: Sequence[Any]
+    ) -> tuple[list[DeviceArray], list[DeviceArray], list[Buffer]]:
+        """The arguments on the device, the results to be, and the module's buffers for both."""
+        updates = self._signature.updates
+        placed = [put(backend, arguments[at], spec.dtype, i in updates) for i, (at, spec) in enumerate(self._inputs)]
+        buffers = [array._live_buffer() for array in placed]
+        for position in self._signature.donated:
+            if buffers.count(buffers[position]) > 1 and not buffers[position].shared:
+                raise TernqError("a donated array was passed twice in one call; pass a copy, or do not donate it")
+        results = [
+            DeviceArray(backend, backend.allocate(size) if size and updated < 0 else None, spec)
+            for spec, size, updated in self._outputs
+        ]
+        return placed, results, buffers + [result._buffer for result in results if result._buffer]
+
+    def _load(self, backend: Backend, hal_device: Any) -> None:
+        instance = rt.VmInstance()
         weights = {name: put(backend, array, array.dtype) for name, array in self._parameters.items()}
         try:
             module = rt.VmModule.copy_buffer(instance, self._vmfb)
@@ -88,7 +109,7 @@ class Program:
         self._calls: dict[tuple[int, ...], _Call] = {}
         self._weights, self._loaded_on = weights, hal_device
 
-    def _run(self, backend: Any, buffers: list[Buffer]) -> Any:
+    def _run(self, backend: Backend, buffers: list[Buffer]) -> Any:
         """The module's results, or None if the call was replayed."""
         key = tuple(map(id, buffers))
         call = self._calls.get(key)
@@ -121,7 +142,10 @@ class Program:
 
     def _invoke(self, function: Any, arguments: Any) -> Any:
         results = rt.VmVariantList(len(self._outputs) or 1)
-        self._context.invoke(function, arguments, results)
+        try:
+            self._context.invoke(function, arguments, results)
+        except (RuntimeError, ValueError) as error:
+            raise TernqError(f"the function failed on the {self._device.target} device: {error}") from None
         return results
 
     def _take_over_donations(self, placed: list[DeviceArray], results: list[DeviceArray], returned: Any) -> None:
@@ -134,7 +158,7 @@ class Program:
             if actual.ref == donor.hal.ref:
                 result._buffer, placed[updated]._buffer = donor, None
             else:  # the old values were still needed, so IREE wrote a copy
-                result._buffer = Buffer(actual, result.nbytes)
+                result._buffer = Buffer(actual, result.nbytes, pooled=False)
         for position in self._signature.donated:
             array = placed[position]
             if array._buffer is not None and array._source is None:

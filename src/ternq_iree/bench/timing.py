@@ -1,0 +1,68 @@
+"""Times our matmul, activation rounding included, in a chain where each one waits for the one before."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ternq_iree.bench.workload import Workload
+from ternq_iree.errors import TernqError
+from ternq_iree.frontend.compiled import Compiled
+from ternq_iree.frontend.explanation import Step
+from ternq_iree.frontend.ops import matmul
+from ternq_iree.options import Options
+from ternq_iree.runtime.backends import backend_for
+
+_ERROR_BOUNDS = {"int8": 1e-2, "exact": 1e-5}
+
+
+@dataclass(frozen=True)
+class Timing:
+    microseconds: float
+    error: float
+    step: Step | None = None
+
+
+def median_seconds(submit: Callable[[], object], wait: Callable[[], object], budget: float) -> float:
+    """For one `submit`. Each sample queues several, so that the host's delay in waking up does not count."""
+
+    def sample(count: int) -> float:
+        start = time.perf_counter()
+        for _ in range(count):
+            submit()
+        wait()
+        return (time.perf_counter() - start) / count
+
+    sample(2)
+    estimate = sample(1)
+    count = max(1, min(16, int(budget / 5 / estimate)))
+    return statistics.median(sample(count) for _ in range(max(3, min(15, int(budget / estimate / count)))))
+
+
+def chain(precision: str, options: Options, threads: int | None) -> Compiled:
+    """Each matmul has activations of its own, so none shares the cost of rounding them."""
+
+    def matmuls(xs: list[Any], weights: list[Any]) -> list[Any]:
+        return [matmul(x, weights[number % len(weights)], precision=precision) for number, x in enumerate(xs)]
+
+    return Compiled(matmuls, dataclasses.replace(options, serial=True), threads)
+
+
+def time_matmul(
+    workload: Workload, tokens: int, precision: str, options: Options, threads: int | None = None, budget: float = 1.0
+) -> Timing:
+    """Raises if the result is wrong."""
+    function, length = chain(precision, options, threads), workload.chain_length(tokens, not options.device.is_cpu)
+    program, arguments = function._program(
+        [function.device_put(workload.activations(tokens))] * length, workload.copies
+    )
+    results, again = program.repeater(arguments)
+    seconds = median_seconds(again, backend_for(function.target).wait, budget)
+    error, step = workload.error(np.asarray(results[-1])), function.explain()[0]
+    if not error <= _ERROR_BOUNDS[precision] * (1 if results[-1].size >= 1000 else 3):
+        raise TernqError(f"{step.kernel} {step.tiling} is off by {error:.1e} on {workload.weights}; please report it")
+    return Timing(seconds / length * 1e6, error, step)

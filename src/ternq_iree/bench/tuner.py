@@ -1,0 +1,92 @@
+"""Measures candidate tilings on the present device, checks each one's result, and keeps the fastest."""
+
+import dataclasses
+import multiprocessing
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from ternq_iree.bench.timing import chain, time_matmul
+from ternq_iree.bench.workload import Workload
+from ternq_iree.devices import Device
+from ternq_iree.formats import FORMATS
+from ternq_iree.kernels import choice
+from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul, Schedule
+from ternq_iree.options import Options
+from ternq_iree.runtime.backends import usable_cores
+from ternq_iree.tuning import Entry, Tuning
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    workload: Workload
+    problem: Matmul
+    schedule: Schedule
+
+    def entry(self, device: Device) -> Entry:
+        p = self.problem
+        key = device.target, device.arch, p.format.name, p.rows, p.depth, p.precision
+        return Entry(*key, p.batch, self.schedule.family, self.schedule.tiling)
+
+    def options(self, device: Device) -> Options:
+        return Options(device, Tuning((self.entry(device),)))
+
+
+def trials(
+    workload: Workload, tokens: int, precision: str, device: Device, family: str | None = None
+) -> Iterator[Trial]:
+    """Every fitting tiling of `family`, or else of each family that has a chance at this batch size."""
+    problem = Matmul(FORMATS[workload.weights.format], *workload.weights.shape, tokens, precision)  # type: ignore[call-arg]
+    for kind in [choice.family_named(family)] if family else choice.contenders(problem, device):
+        for schedule in dict.fromkeys([kind.default(problem, device), *kind.candidates(problem, device)]):
+            if family and kind.refusal(problem, device):
+                choice.check(schedule, problem, device)
+            if not schedule.misfit(problem, device):
+                yield Trial(workload, problem, schedule)
+
+
+def measure(
+    planned: Sequence[Trial], device: Device, threads: int | None, report: Callable[[Trial, float], None]
+) -> dict[Trial, float]:
+    """Microseconds for each trial. All cores first fill the compile cache and the driver's, then one process times."""
+    with ProcessPoolExecutor(min(usable_cores(), 16), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(_build, *zip(*(_build_arguments(trial, device) for trial in planned), strict=True)))
+    times = {}
+    for trial in planned:
+        problem, budget = trial.problem, 0.3 if device.is_cpu else 0.015
+        timing = time_matmul(trial.workload, problem.batch, problem.precision, trial.options(device), threads, budget)
+        times[trial] = timing.microseconds
+        report(trial, timing.microseconds)
+    return times
+
+
+def fastest(times: dict[Trial, float]) -> list[Trial]:
+    """The best trial for each problem. Small batches of one shape share the ordering that is best for them together."""
+    best: defaultdict[Any, defaultdict[Any, dict[int, Trial]]] = defaultdict(lambda: defaultdict(dict))
+    for trial in sorted(times, key=times.__getitem__):
+        small = trial.problem.batch <= INVARIANT_TOKENS
+        together = dataclasses.replace(trial.problem, tokens=1) if small else trial.problem
+        best[together][trial.schedule.ordering if small else None].setdefault(trial.problem.batch, trial)
+
+    def cost(team: dict[int, Trial]) -> tuple[int, float]:
+        return -len(team), float(np.prod([times[trial] for trial in team.values()]))
+
+    winners = [trial for teams in best.values() for trial in min(teams.values(), key=cost).values()]
+    return sorted(winners, key=lambda t: (t.problem.format.name, t.problem.rows, t.problem.depth, t.problem.batch))
+
+
+def _build_arguments(trial: Trial, device: Device) -> tuple[Any, ...]:
+    workload, problem = trial.workload, trial.problem
+    weights = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), workload.weights)
+    x = jax.ShapeDtypeStruct((problem.batch, problem.depth), np.float32)
+    xs = [x] * workload.chain_length(problem.batch, not device.is_cpu)
+    return problem.precision, trial.options(device), xs, [weights] * workload.copy_count
+
+
+def _build(precision: str, options: Options, xs: list[Any], weights: list[Any]) -> None:
+    chain(precision, options, 1)._program(xs, weights)[0].load()

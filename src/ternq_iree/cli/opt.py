@@ -1,0 +1,38 @@
+"""`ternq-iree opt`: run passes on an MLIR file and print the result."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from ternq_iree import dialect
+from ternq_iree.devices import CPU, TARGETS
+from ternq_iree.errors import TernqError
+from ternq_iree.options import Options
+from ternq_iree.passes import pipeline
+from ternq_iree.runtime import detect
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", help="MLIR text, or - for standard input")
+    passes = parser.add_argument_group("passes", "They run in the order given. With none, the file is only verified.")
+    for name, step in pipeline.STEPS.items():
+        summary = f"MLIR's {step}" if isinstance(step, str) else sys.modules[step.__module__].__doc__ or ""
+        passes.add_argument(
+            f"--{name}", dest="passes", action="append_const", const=name, help=summary.split("\n\n")[0]
+        )
+    parser.add_argument("--target", default=CPU, help=f"one of {', '.join(TARGETS)} ({CPU})")
+    parser.add_argument("--arch", help="see `ternq-iree devices`; by default the device present")
+    parser.add_argument("--donate", type=int, nargs="+", default=[], metavar="N", help="donated arguments")
+
+
+def run(options: argparse.Namespace) -> None:
+    settings = Options(detect.resolve_device(options.target, options.arch), donated=tuple(options.donate))
+    try:
+        text = (sys.stdin.buffer.read() if options.file == "-" else Path(options.file).read_bytes()).decode("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise TernqError(f"cannot read {options.file} as UTF-8 text: {error}") from None
+    with dialect.context():
+        module = pipeline.parse(text, options.file)
+        # Passes trust their input, and hand-written IR has not earned that.
+        pipeline.run_steps(module, ["ternq-verify", *(options.passes or ())], settings)
+        print(module.get_asm())

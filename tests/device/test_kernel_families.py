@@ -1,0 +1,63 @@
+"""Each kernel family and each architecture that this machine can run, forced in turn."""
+
+import numpy as np
+import pytest
+from reference import BLOCKS, gaussian, random_weights, same_bits
+from support import check_matmuls, need
+
+from ternq_iree.formats import FORMATS
+from ternq_iree.kernels import choice
+from ternq_iree.kernels.problem import Matmul
+from ternq_iree.runtime.detect import resolve_device
+from ternq_iree.tuning import Entry, Tuning
+
+LAYOUTS = ["q1_0", "q2_0", "tq1_0", "dt3", "i2_s", "q8_0"]
+
+
+@pytest.mark.parametrize(
+    ("target", "arch", "kernel"),
+    [
+        ("llvm-cpu", "avx512-vnni", "cpu-dot"),
+        ("llvm-cpu", "avx2", "cpu-dot"),
+        ("llvm-cpu", "avx2", "cpu-float"),
+        ("llvm-cpu", "x86-64", "cpu-dot"),
+        ("llvm-cpu", "x86-64", "cpu-float"),
+        ("vulkan-spirv", "generic", None),
+        ("vulkan-spirv", "generic-dot", "gpu-dot"),
+        ("cuda", "sm_61", "gpu-dot"),
+        ("cuda", "sm_75", "gpu-dot"),
+        ("cuda", "sm_80", "cuda-mma"),
+        ("cuda", "sm_80", "cuda-tiled"),
+        ("cuda", "sm_86", "cuda-tiled"),
+        ("cuda", "sm_90", "cuda-wgmma"),
+    ],
+)
+def test_family_on_every_code_layout(target, arch, kernel):
+    need(target, arch)
+    cases = [
+        (gaussian(tokens, 5 * BLOCKS[name][0]), *random_weights(name, (83, 5 * BLOCKS[name][0])))
+        for name, tokens in zip(LAYOUTS, (37, 1, 5, 3, 13, 2), strict=True)
+    ]
+    check_matmuls(cases, target=target, arch=arch, kernel=kernel)
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("q1_0", 5), ("ptq1_0", 45)])
+def test_sampled_tilings(target, name, tokens, tmp_path):
+    """Any tiling that `tune` may choose is right, and those of one ordering agree to the bit."""
+    device, shape = resolve_device(target, None), (1100, 1408)
+    problem, x = Matmul(FORMATS[name], *shape, tokens), gaussian(tokens, shape[1])
+    w, dense = random_weights(name, shape)
+    schedules = [
+        schedule
+        for kind in choice.contenders(problem, device)
+        for schedule in dict.fromkeys(kind.candidates(problem, device))
+        if not schedule.misfit(problem, device)
+    ]
+    by_ordering = {}
+    for index in np.random.default_rng(0).permutation(len(schedules))[: 12 if target == "cuda" else 3]:
+        schedule = schedules[index]
+        entry = Entry(target, device.arch, name, *shape, "int8", tokens, schedule.family, schedule.tiling)
+        Tuning((entry,)).save(tmp_path / "tuning.json")
+        [y] = check_matmuls([(x, w, dense)], target=target, tuning=tmp_path / "tuning.json")
+        if tokens <= 8:
+            assert same_bits(y, by_ordering.setdefault(schedule.ordering, y))

@@ -1,0 +1,48 @@
+"""What tests on devices share."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference
+
+import ternq_iree as tq
+from ternq_iree.runtime import detect
+
+DATA = Path(__file__).parent / "data"
+
+
+def need(target, arch=None):
+    """Skip without the device; fail instead if TERNQ_REQUIRED_TARGETS lists its target."""
+    try:
+        detect.require(target)
+    except tq.TernqError as error:
+        if target in os.environ.get("TERNQ_REQUIRED_TARGETS", "").split(","):
+            pytest.fail(str(error))
+        pytest.skip(str(error))
+    try:
+        detect.require_able_to_run(detect.resolve_device(target, arch))
+    except tq.TernqError as error:
+        pytest.skip(str(error))
+
+
+def run_matmuls(cases, precision="int8", **options):
+    """Multiply each (x, weights) in one compiled function. Gives each float32 result with its kernel family."""
+
+    def products(xs, weights):
+        pairs = zip(xs, weights, strict=True)
+        return [tq.matmul(x, w, precision=precision, preferred_element_type=np.float32) for x, w in pairs]
+
+    function = tq.compile(products, **options)
+    results = function([x for x, _ in cases], [w for _, w in cases])
+    return [(np.asarray(y), step.kernel) for y, step in zip(results, function.explain(), strict=True)]
+
+
+def check_matmuls(cases, precision="int8", **options):
+    """Each (x, weights, values) is within 1e-5 of a reference that rounds as its kernel does. Gives the results."""
+    results = run_matmuls([case[:2] for case in cases], precision, **options)
+    for (x, w, dense), (y, kernel) in zip(cases, results, strict=True):
+        assert precision == "int8" or "float" in kernel
+        assert reference.error(y, reference.product(x, dense, kernel, w.format)) <= 1e-5, (kernel, x.shape, w)
+    return [y for y, _ in results]
