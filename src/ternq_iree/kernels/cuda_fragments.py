@@ -1,16 +1,58 @@
-"""Weights as tensor-core operands. Lane 4g + t holds rows 2g and 2g + 1 of a tile, and every fourth quad from t on."""
+"""What the tensor-core kernels share: copies into shared memory, and operands out of it.
+
+Of a tile of weights, lane 4g + t holds rows 2g and 2g + 1, and every fourth quad from t on.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from ternq_iree.devices import Device
 from ternq_iree.formats import Format
-from ternq_iree.kernels import decode, floats
-from ternq_iree.kernels.builder import Buffer
-from ternq_iree.kernels.cuda_isa import mask_and_flip
+from ternq_iree.kernels import cuda_isa, decode, floats
+from ternq_iree.kernels.builder import Buffer, Builder, when
 from ternq_iree.kernels.decode import EACH_BYTE
-from ternq_iree.kernels.values import F32, Index, Value, pick
-from ternq_iree.layout import TILE_ROWS, layout_of
+from ternq_iree.kernels.operands import CODES, SCALES, Operands
+from ternq_iree.kernels.problem import Matmul
+from ternq_iree.kernels.staging import Fragments
+from ternq_iree.kernels.values import F32, Index, Value, minimum, pick
+from ternq_iree.layout import HALF_WORDS, TILE_ROWS, layout_of
+
+WARP = 32
+_COPY_WORDS = 4
+
+
+def copy_rows(
+    shared: Buffer,
+    at: Index,
+    source: Buffer,
+    row_start: Callable[[Index], Index],
+    rows: int,
+    words: int,
+    member: Value,
+    team: int,
+    pitch: int | None = None,
+) -> None:
+    """Start copying `rows` runs of `words` words, by a `team` of threads of which this is one `member`."""
+    per_row, pitch = words // _COPY_WORDS, pitch or words
+    for first in range(0, rows * per_row, team):
+        if first // per_row == (min(first + team, rows * per_row) - 1) // per_row:
+            row, piece = first // per_row, member + first % per_row
+        elif team % per_row == 0:
+            row, piece = member // per_row + first // per_row, member % per_row
+        else:
+            row, piece = (member + first) // per_row, (member + first) % per_row
+        target = at + (row * pitch + piece * _COPY_WORDS if pitch != words else (member + first) * _COPY_WORDS)
+        with when(member + first < rows * per_row if first + team > rows * per_row else True):
+            address = source.address(row_start(row) + piece * _COPY_WORDS)
+            cuda_isa.copy_async(cuda_isa.shared_address(shared, target), address)
+
+
+def load_activation_operands(k: Builder, staging: Fragments, shared: Buffer, record: Index, row: Index) -> list[Value]:
+    """The `b` registers of the record at `record`. Lane i names the token of column i % 8 as its `row`."""
+    count = min(staging.chunks, 4)
+    start = cuda_isa.shared_address(shared, record + k.thread // 8 % count * 32 + row * 4)
+    firsts = range(0, staging.chunks, count)
+    return [register for first in firsts for register in cuda_isa.load_matrices(start + first * 128, count)]
 
 
 @dataclass(frozen=True)
@@ -28,11 +70,11 @@ def encoding_of(fmt: Format, centred: bool) -> Encoding:
     return Encoding(1, 1) if fmt.radix == 3 and not centred else Encoding(-64, 0)
 
 
-class WeightFragments:
-    """One plane of one cell, loaded now and decoded on demand."""
+class Cell:
+    """One plane of one block of a tile, in a lane's registers."""
 
-    def __init__(self, device: Device, fmt: Format, lane: Value, codes: Buffer, at: Index):
-        self._device, self._format, self._quarter = device, fmt, lane % 4
+    def __init__(self, device: Device, fmt: Format, lane: Value, codes: Buffer, at: Index, scale_bits: Value):
+        self._device, self._format, self._quarter, self._scale_bits = device, fmt, lane % 4, scale_bits
         layout, pair = layout_of(fmt), lane // 4
         loaded: dict[tuple[int, ...], list[Value]] = {}
 
@@ -63,6 +105,12 @@ class WeightFragments:
             for word in words
         ]
 
+    def scales(self) -> list[Value]:
+        """Of the lane's two rows."""
+        if not layout_of(self._format).scale_words:
+            return [self._scale_bits.bitcast(F32)] * 2
+        return [floats.widen(self._device, self._scale_bits >> shift, "f16") for shift in (0, 16)]
+
     def _encode(self, word: Value, digit: Index, encoding: Encoding) -> Value:
         fmt = self._format
         if fmt.radix in (3, 256):
@@ -71,13 +119,56 @@ class WeightFragments:
         # At the top of a byte, with bit 6 flipped, a code c reads as 64 * (1 - slope * c). That takes a left shift,
         # which the multiplier can do, and one three-input logic instruction.
         top = (0xFF00 >> fmt.code_bits & 0xFF) * EACH_BYTE
-        return mask_and_flip(word << 8 - fmt.code_bits * (digit + 1), top, 0x40 * EACH_BYTE)
+        return cuda_isa.mask_and_flip(word << 8 - fmt.code_bits * (digit + 1), top, 0x40 * EACH_BYTE)
 
 
-def load_scales(device: Device, fmt: Format, lane: Value, scales: Buffer, at: Index) -> Callable[[], list[Value]]:
-    """Load the scales of the lane's two rows now; the result converts them."""
-    if not layout_of(fmt).scale_words:
-        scale = scales.load(at).bitcast(F32)
-        return lambda: [scale, scale]
-    pair = scales.load(at + lane // 4)
-    return lambda: [floats.widen(device, pair >> shift, "f16") for shift in (0, 16)]
+class WeightStage:
+    """A warp's `tiles` by `blocks` cells in shared memory: their codes, then their scales."""
+
+    def __init__(self, problem: Matmul, tiles: int, blocks: int):
+        self._problem, self._tiles, self._blocks = problem, tiles, blocks
+        self._code_words = tiles * blocks * problem.layout.cell_words
+        self.words = self._code_words + tiles * blocks * problem.layout.scale_words
+
+    def start_copies(
+        self, k: Builder, operands: Operands, shared: Buffer, at: Index, first_tile: Index, first_block: Index
+    ) -> None:
+        """Blocks past the end of K repeat the last."""
+        problem, layout = self._problem, self._problem.layout
+        run = 1 if problem.blocks % self._blocks else self._blocks  # the cells that are neighbours in memory
+        runs = self._blocks // run
+        for binding, where, target, words in (
+            (CODES, operands.codes_at, at, layout.cell_words),
+            (SCALES, operands.scales_at, at + self._code_words, layout.scale_words),
+        ):
+
+            def start(row: Index, where: Callable[[Index, Index], Index] = where) -> Index:
+                if runs == 1:
+                    return where(operands.tile(first_tile + row), first_block)
+                return where(
+                    operands.tile(first_tile + row // runs), minimum(first_block + row % runs, problem.blocks - 1)
+                )
+
+            if words:
+                copy_rows(
+                    shared, target, k.bind(binding), start, self._tiles * runs, run * words, k.thread % WARP, WARP
+                )
+
+    def cell(
+        self,
+        k: Builder,
+        operands: Operands,
+        shared: Buffer,
+        at: Index,
+        first_tile: Index,
+        tile: int,
+        block: Index,
+        plane: int,
+    ) -> Cell:
+        layout, lane, index = self._problem.layout, k.thread % WARP, block + tile * self._blocks
+        if layout.scale_words:
+            scale = shared.load(at + self._code_words + index * layout.scale_words + plane * HALF_WORDS + lane // 4)
+        else:
+            scale = k.bind(SCALES).load(operands.tile(first_tile + tile))
+        codes_at = at + index * layout.cell_words + plane * layout.plane_words
+        return Cell(k.device, self._problem.format, lane, shared, codes_at, scale)

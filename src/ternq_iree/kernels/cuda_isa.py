@@ -94,19 +94,21 @@ def commit_copies() -> None:
     _ptx("cp.async.commit_group;", [], [])
 
 
-def await_copies(pending: int, for_wgmma: bool) -> None:
+def await_copies(pending: int, for_wgmma: bool = False) -> None:
     """Wait until at most `pending` of this thread's committed groups of copies are unfinished."""
     _ptx(f"cp.async.wait_group {pending};" + " fence.proxy.async.shared::cta;" * for_wgmma, [], [])
 
 
-def prefetch_range(address: Value, size: Value) -> None:
-    """Start loading `size` bytes into L2. Both are multiples of 16. Needs sm_90."""
-    _ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", [], [address, size])
+def sync_warp() -> None:
+    """Orders the lanes' accesses to shared memory."""
+    _ptx("bar.warp.sync -1;", [], [])
 
 
 def larger_magnitude(peak: Value, value: Value) -> Value:
-    """max(peak, |value|), or NaN if either is."""
-    return _ptx("{ .reg .f32 m; abs.f32 m, $2; max.NaN.f32 $0, $1, m; }", [F32], [peak, value], pure=True)[0]
+    """max(|peak|, |value|), or NaN if either is."""
+    return _ptx(
+        "{ .reg .f32 a, b; abs.f32 a, $1; abs.f32 b, $2; max.NaN.f32 $0, a, b; }", [F32], [peak, value], pure=True
+    )[0]
 
 
 def mask_and_flip(value: Value, mask: int, flip: int) -> Value:

@@ -14,16 +14,14 @@ from typing import ClassVar, Self
 from ternq_iree.devices import Device
 from ternq_iree.kernels import cuda_isa, floats
 from ternq_iree.kernels.builder import Buffer, Builder, barrier, loop, when
-from ternq_iree.kernels.cuda_fragments import WeightFragments, encoding_of, load_scales
-from ternq_iree.kernels.operands import ACTIVATIONS, CODES, SCALES, Operands
+from ternq_iree.kernels.cuda_fragments import WARP, WeightStage, copy_rows, encoding_of, load_activation_operands
+from ternq_iree.kernels.operands import ACTIVATIONS, Operands
 from ternq_iree.kernels.problem import Matmul, Schedule
 from ternq_iree.kernels.staging import Fragments
 from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant, fma, from_lanes, minimum, select
 from ternq_iree.layout import TILE_ROWS
 
-_WARP = 32
 _TOKENS = Fragments.TOKENS
-_COPY_WORDS = 4
 
 
 @dataclass(frozen=True)
@@ -44,19 +42,19 @@ class _Tiled(Schedule):
 
     @property
     def threads(self) -> int:
-        return self.warps * _WARP
+        return self.warps * WARP
 
     def staging(self, problem: Matmul) -> Fragments:
         return Fragments(problem.depth, problem.group)
 
-    def _stage_words(self, problem: Matmul) -> tuple[int, int, int]:
-        """The sizes of a stage's activations, codes and scales."""
-        records, cells = self.blocks * problem.groups_per_block * self.octets, self.warps * self.tiles * self.blocks
-        layout = problem.layout
-        return records * self.staging(problem).record_words, cells * layout.cell_words, cells * layout.scale_words
+    def _activation_words(self, problem: Matmul) -> int:
+        return self.blocks * problem.groups_per_block * self.octets * self.staging(problem).record_words
+
+    def _stage_words(self, problem: Matmul) -> int:
+        return self._activation_words(problem) + self.warps * WeightStage(problem, self.tiles, self.blocks).words
 
     def shared_bytes(self, problem: Matmul) -> int:
-        return 4 * self.stages * sum(self._stage_words(problem))
+        return 4 * self.stages * self._stage_words(problem)
 
     def adapted(self, problem: Matmul) -> Self:
         return dataclasses.replace(self, octets=self._octets(problem, self.octets * _TOKENS))
@@ -75,48 +73,48 @@ class _Tiled(Schedule):
         return ceil_div(slots, self.octets * _TOKENS), ceil_div(problem.tiles, self.warps * self.tiles)
 
     @abc.abstractmethod
-    def products(self, k: Builder, staging: Fragments, address: Value, a: list[list[Value]]) -> Iterator[list[Value]]:
-        """For each octet of the records at `address`: the four exact sums of each tile, as float32."""
+    def products(
+        self, k: Builder, staging: Fragments, shared: Buffer, records: Index, a: list[list[Value]]
+    ) -> Iterator[list[Value]]:
+        """For each octet of the records at `records`: the four exact sums of each tile, as float32."""
 
     def emit(self, k: Builder, problem: Matmul) -> None:
-        operands, fmt, layout, staging = Operands(k, problem), problem.format, problem.layout, self.staging(problem)
-        lane, warp = k.thread % _WARP, k.thread // _WARP
-        x_words, code_words, scale_words = self._stage_words(problem)
-        stage_words, encoding = x_words + code_words + scale_words, encoding_of(fmt, centred=True)
-        shared = k.scratch(self.stages * stage_words)
+        operands, fmt, staging = Operands(k, problem), problem.format, self.staging(problem)
+        lane, warp, encoding = k.thread % WARP, k.thread // WARP, encoding_of(fmt, centred=True)
+        weights, stage_words = WeightStage(problem, self.tiles, self.blocks), self._stage_words(problem)
+        shared, own_weights = (
+            k.scratch(self.stages * stage_words),
+            self._activation_words(problem) + warp * weights.words,
+        )
         first_tile, steps = (k.group_y * self.warps + warp) * self.tiles, ceil_div(problem.blocks, self.blocks)
+        groups, run = self.blocks * problem.groups_per_block, self.octets * staging.record_words
 
         def start_copies(step: Index, stage: Index) -> None:
+            def source(group: Index) -> Index:
+                first_token = k.group_x * (self.octets * _TOKENS)
+                return staging.record(k.tokens, first_token, minimum(step * groups + group, staging.groups - 1))
+
+            at = stage * stage_words
             with when(step < steps):
-                self._copy_stage(k, problem, operands, shared, step * self.blocks, stage * stage_words)
+                copy_rows(shared, at, k.bind(ACTIVATIONS), source, groups, run, k.thread, self.threads)
+                weights.start_copies(k, operands, shared, at + own_weights, first_tile, step * self.blocks)
             cuda_isa.commit_copies()
 
-        def add_block(block: Index, within: Index, start: Index, totals: list[Value]) -> list[Value]:
-            cells = [(warp * self.tiles + tile) * self.blocks + within for tile in range(self.tiles)]
-            for plane in range(len(fmt.planes)):
-                codes_at = [start + x_words + cell * layout.cell_words + plane * layout.plane_words for cell in cells]
-                fragments = [WeightFragments(k.device, fmt, lane, shared, at) for at in codes_at]
-                source, scales_at = k.bind(SCALES), [operands.tile(first_tile + tile) for tile in range(self.tiles)]
-                if layout.scale_words:
-                    first = start + x_words + code_words + plane * TILE_ROWS // 2
-                    source, scales_at = shared, [first + cell * layout.scale_words for cell in cells]
-                w_scales = [
-                    [scale * (1 / encoding.gain) for scale in load_scales(k.device, fmt, lane, source, at)()]
-                    for at in scales_at
+        def add_block(block: Index, start: Index, totals: list[Value]) -> list[Value]:
+            for plane, group in itertools.product(range(len(fmt.planes)), range(problem.groups_per_block)):
+                cells = [
+                    weights.cell(k, operands, shared, start + own_weights, first_tile, tile, block, plane)
+                    for tile in range(self.tiles)
                 ]
-                if problem.blocks % self.blocks:
-                    w_scales = [[select(block < problem.blocks, scale, 0.0) for scale in pair] for pair in w_scales]
-                for group in range(problem.groups_per_block):
-                    records = start + (within * problem.groups_per_block + group) * self.octets * staging.record_words
-                    a = [fragment.operands(group, encoding) for fragment in fragments]
-                    for octet, sums in enumerate(
-                        self.products(k, staging, cuda_isa.shared_address(shared, records), a)
-                    ):
-                        at = records + lane % 4 * 2 + (octet * staging.record_words + staging.scale_offset)
-                        x_scales = shared.load(at, 2).bitcast(F32).lanes()
-                        for i, total in enumerate(sums):
-                            cell = octet * len(sums) + i
-                            totals[cell] = fma(total * x_scales[i % 2], w_scales[i // 4][i // 2 % 2], totals[cell])
+                w_scales = [[scale * (1 / encoding.gain) for scale in cell.scales()] for cell in cells]
+                records = start + (block * problem.groups_per_block + group) * run
+                a = [cell.operands(group, encoding) for cell in cells]
+                for octet, sums in enumerate(self.products(k, staging, shared, records, a)):
+                    at = records + lane % 4 * 2 + (octet * staging.record_words + staging.scale_offset)
+                    x_scales = shared.load(at, 2).bitcast(F32).lanes()
+                    for i, total in enumerate(sums):
+                        index = octet * len(sums) + i
+                        totals[index] = fma(total * x_scales[i % 2], w_scales[i // 4][i // 2 % 2], totals[index])
             return totals
 
         def add_stage(step: Index, carried: list[Value]) -> list[Value]:
@@ -124,8 +122,12 @@ class _Tiled(Schedule):
             cuda_isa.await_copies(self.stages - 2, for_wgmma=self.instruction == "wgmma")
             barrier()
             start_copies(step + (self.stages - 1), select(stage.equals(0), self.stages - 1, stage - 1))
-            first = step * self.blocks
-            totals = loop(self.blocks, lambda i, totals: add_block(first + i, i, stage * stage_words, totals), totals)
+            blocks = (
+                minimum(problem.blocks - step * self.blocks, self.blocks)
+                if problem.blocks % self.blocks
+                else self.blocks
+            )
+            totals = loop(blocks, lambda block, totals: add_block(block, stage * stage_words, totals), totals)
             return [select(stage.equals(self.stages - 1), 0, stage + 1), *totals]
 
         for step in range(self.stages - 1):
@@ -136,36 +138,6 @@ class _Tiled(Schedule):
             slot = k.group_x * (self.octets * _TOKENS) + lane % 4 * 2 + (octet * _TOKENS + side)
             row = first_tile * TILE_ROWS + lane // 4 * 2 + tile * TILE_ROWS
             operands.store(slot, row, from_lanes([totals[cell], totals[cell + 2]]))
-
-    def _copy_stage(
-        self, k: Builder, problem: Matmul, operands: Operands, shared: Buffer, first_block: Index, start: Index
-    ) -> None:
-        layout, staging = problem.layout, self.staging(problem)
-        x_words, code_words, _ = self._stage_words(problem)
-        lane, warp = k.thread % _WARP, k.thread // _WARP
-
-        def copy(binding: int, source: Index, target: Index, words: int, end: Index | None, team: int) -> None:
-            """`words` neighbouring words, by a team of threads. What lies at `end` or beyond repeats earlier words."""
-            for first in range(0, words, team * _COPY_WORDS):
-                offset = (lane if team == _WARP else k.thread) * _COPY_WORDS + first
-                at = source + offset if end is None else minimum(source + offset, end - _COPY_WORDS)
-                with when(offset < words if first + team * _COPY_WORDS > words else True):
-                    cuda_isa.copy_async(cuda_isa.shared_address(shared, target + offset), k.bind(binding).address(at))
-
-        ragged, run = problem.blocks % self.blocks != 0, self.octets * staging.record_words
-        for within in range(self.blocks * problem.groups_per_block):
-            group = first_block * problem.groups_per_block + within
-            source = staging.record(k.tokens, k.group_x * (self.octets * _TOKENS), minimum(group, staging.groups - 1))
-            copy(ACTIVATIONS, source, start + within * run, run, None, self.threads)
-        for number in range(self.tiles):
-            index = warp * self.tiles + number
-            tile = operands.tile(k.group_y * (self.warps * self.tiles) + index)
-            for binding, where, target, words in (
-                (CODES, operands.codes_at, x_words, self.blocks * layout.cell_words),
-                (SCALES, operands.scales_at, x_words + code_words, self.blocks * layout.scale_words),
-            ):
-                end = where(tile, problem.blocks) if ragged else None
-                copy(binding, where(tile, first_block), start + index * words + target, words, end, _WARP)
 
     @classmethod
     def _fitted(cls, problem: Matmul, device: Device, warps: int, tiles: int, octets: int, depth: int) -> Self:
@@ -190,15 +162,11 @@ class CudaTiled(_Tiled):
         for (warps, tiles), most, depth in itertools.product(((4, 1), (9, 1), (4, 2), (8, 2)), (32, 64), (128, 512)):
             yield cls._fitted(problem, device, warps, tiles, ceil_div(problem.columns(most), _TOKENS), depth)
 
-    def products(self, k: Builder, staging: Fragments, address: Value, a: list[list[Value]]) -> Iterator[list[Value]]:
-        count = min(staging.chunks, 4)
+    def products(
+        self, k: Builder, staging: Fragments, shared: Buffer, records: Index, a: list[list[Value]]
+    ) -> Iterator[list[Value]]:
         for octet in range(self.octets):
-            start = address + k.thread % (8 * count) * 16 + octet * staging.record_words * 4
-            b = [
-                r
-                for first in range(0, staging.chunks, count)
-                for r in cuda_isa.load_matrices(start + first * 128, count)
-            ]
+            b = load_activation_operands(k, staging, shared, records + octet * staging.record_words, k.thread % _TOKENS)
             seeds = [constant(floats.MAGIC_BITS, I32)] * 4
             yield [total.bitcast(F32) - floats.MAGIC for tile in a for total in cuda_isa.mma_steps(tile, b, seeds)]
 
@@ -230,8 +198,10 @@ class CudaWgmma(_Tiled):
             return "wgmma needs warps in fours, one tile each, and 8, 24 or a multiple of 16 tokens"
         return super().misfit(problem, device)
 
-    def products(self, k: Builder, staging: Fragments, address: Value, a: list[list[Value]]) -> Iterator[list[Value]]:
-        first = cuda_isa.matrix_descriptor(address, 128, staging.record_words * 4)
+    def products(
+        self, k: Builder, staging: Fragments, shared: Buffer, records: Index, a: list[list[Value]]
+    ) -> Iterator[list[Value]]:
+        first = cuda_isa.matrix_descriptor(cuda_isa.shared_address(shared, records), 128, staging.record_words * 4)
         sums = cuda_isa.wgmma(a[0], [first + step * 16 for step in range(staging.chunks // 2)], self.octets * _TOKENS)
         for octet in range(self.octets):
             yield [total.to(F32) for total in sums[4 * octet : 4 * octet + 4]]

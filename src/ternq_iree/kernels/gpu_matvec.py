@@ -13,7 +13,8 @@ from typing import ClassVar, Self
 
 from ternq_iree.devices import Device
 from ternq_iree.kernels import decode, floats, gpu_isa
-from ternq_iree.kernels.builder import Builder, barrier, loop, when
+from ternq_iree.kernels.builder import Buffer, Builder, barrier, loop, when
+from ternq_iree.kernels.gpu_prepare import Rounder
 from ternq_iree.kernels.operands import ACTIVATIONS, CODES, SCALES, Operands
 from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul, Schedule
 from ternq_iree.kernels.staging import CHUNK, Columns, Floats
@@ -100,23 +101,29 @@ class _MatVec(Schedule):
 
     @abc.abstractmethod
     def group_sums(
-        self, k: Builder, rows: _Rows, tokens: list[Index], block: Index, group: int, plane: int
+        self, k: Builder, rows: _Rows, activations: Buffer, tokens: list[Index], block: Index, group: int, plane: int
     ) -> list[Value]:
         """For each column and row: one group's products, before the weights' scale."""
+
+    def activations(
+        self, k: Builder, problem: Matmul, operands: Operands, first_slot: Value
+    ) -> tuple[Buffer, list[Index]]:
+        """The staged activations, and where in them each column's token is."""
+        return k.bind(ACTIVATIONS, lanes=4), [operands.token(first_slot + column) for column in range(self.columns)]
 
     def emit(self, k: Builder, problem: Matmul) -> None:
         operands, teams = Operands(k, problem), self.tiles * _TEAM
         team, split = k.thread % teams, k.thread // teams
         rows = _Rows(k, problem, operands, k.group_x * self.tiles + team // _TEAM, team % _TEAM)
         first_slot, first_row = k.group_y * self.columns, k.group_x * (self.tiles * TILE_ROWS)
-        tokens = [operands.token(first_slot + column) for column in range(self.columns)]
+        activations, tokens = self.activations(k, problem, operands, first_slot)
 
         def add_block(step: Index, totals: list[Value]) -> list[Value]:
             block = split + step * self.splits
             for plane in range(len(problem.format.planes)):
                 scales = rows.scales(block, plane)
                 for group in range(problem.groups_per_block):
-                    sums = self.group_sums(k, rows, tokens, block, group, plane)
+                    sums = self.group_sums(k, rows, activations, tokens, block, group, plane)
                     totals = [fma(sums[i], scales[i % _ROWS], total) for i, total in enumerate(totals)]
             return totals
 
@@ -150,6 +157,9 @@ class _MatVec(Schedule):
 class GpuDot(_MatVec):
     family = "gpu-dot"
     summary = "packed int8 dot products"
+    switches: ClassVar = ("unroll", "fused")
+
+    fused: int = 0  # 1: each workgroup rounds the activations itself, to the same bits, which saves a dispatch
 
     @classmethod
     def refusal(cls, problem: Matmul, device: Device) -> str | None:
@@ -157,14 +167,53 @@ class GpuDot(_MatVec):
             return "it needs a GPU with integer dot products, and int8 activations"
         return None
 
-    def staging(self, problem: Matmul) -> Columns:
-        return Columns(problem.depth, problem.group)
+    @classmethod
+    def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
+        for schedule in super().candidates(problem, device):
+            yield schedule
+            if problem.batch <= INVARIANT_TOKENS and schedule.threads >= 256:
+                yield dataclasses.replace(schedule, fused=1)
+
+    def adapted(self, problem: Matmul) -> Self:
+        return dataclasses.replace(super().adapted(problem), fused=int(self.fused and not problem.rotated))
+
+    def misfit(self, problem: Matmul, device: Device) -> str | None:
+        if self.fused and (problem.rotated or self.threads % (problem.group // CHUNK)):
+            return "rounding in the kernel needs whole groups of threads, and no rotation"
+        return super().misfit(problem, device)
+
+    def shared_bytes(self, problem: Matmul) -> int:
+        rounded = Columns(problem.depth, problem.group).words(self.columns) + 2 * self.threads
+        return super().shared_bytes(problem) + 4 * self.fused * rounded
+
+    def staging(self, problem: Matmul) -> Columns | None:
+        return None if self.fused else Columns(problem.depth, problem.group)
+
+    def activations(
+        self, k: Builder, problem: Matmul, operands: Operands, first_slot: Value
+    ) -> tuple[Buffer, list[Index]]:
+        if not self.fused:
+            return super().activations(k, problem, operands, first_slot)
+        staging, chunks = Columns(problem.depth, problem.group), problem.depth // CHUNK
+        shared, rounder = k.scratch(staging.words(self.columns), lanes=4), Rounder(k, staging, self.threads)
+        x = floats.FloatInput(k, ACTIVATIONS, problem.input)
+
+        def round_chunks(step: Index, _: list[Value]) -> None:
+            task = k.thread + step * self.threads
+            column, chunk = task // chunks, task % chunks
+            first = operands.token(first_slot + column) * problem.depth + chunk * CHUNK
+            values = [value for quad in range(0, CHUNK, 4) for value in x.load(first + quad).lanes()]
+            rounder.store_columns(shared, column, chunk, values, column < self.columns)
+
+        loop(ceil_div(self.columns * chunks, self.threads), round_chunks)
+        barrier()
+        return shared, list(range(self.columns))
 
     def group_sums(
-        self, k: Builder, rows: _Rows, tokens: list[Index], block: Index, group: int, plane: int
+        self, k: Builder, rows: _Rows, activations: Buffer, tokens: list[Index], block: Index, group: int, plane: int
     ) -> list[Value]:
-        problem, fmt, staging = rows.problem, rows.problem.format, self.staging(rows.problem)
-        activations, index = k.bind(ACTIVATIONS, lanes=4), block * problem.groups_per_block + group
+        problem, fmt, staging = rows.problem, rows.problem.format, Columns(rows.problem.depth, rows.problem.group)
+        index = block * problem.groups_per_block + group
         first_quad = group * problem.group // 4
         quads = problem.layout.quads[first_quad : first_quad + problem.group // 4]
         words = {word: rows.words(block, plane, word) for word in sorted({quad.word for quad in quads})}
@@ -213,10 +262,9 @@ class GpuFloat(_MatVec):
         return Floats(problem.depth, problem.group)
 
     def group_sums(
-        self, k: Builder, rows: _Rows, tokens: list[Index], block: Index, group: int, plane: int
+        self, k: Builder, rows: _Rows, activations: Buffer, tokens: list[Index], block: Index, group: int, plane: int
     ) -> list[Value]:
         problem, fmt = rows.problem, rows.problem.format
-        activations = k.bind(ACTIVATIONS, F32, lanes=4)
         starts = [token * problem.depth + block * fmt.block for token in tokens]
         sums = [constant(0, F32)] * (len(tokens) * _ROWS)
         for run in decode.runs_of(fmt, group):
@@ -225,7 +273,7 @@ class GpuFloat(_MatVec):
             def add_digit(digit: Index, first: Index, sums: list[Value], words: list = words) -> list[Value]:
                 levels = [[v for word in row for v in decode.levels(k.device, fmt, word, digit)] for row in words]
                 for quad, (column, start) in itertools.product(range(0, len(levels[0]), 4), enumerate(starts)):
-                    xs = activations.load(start + first + quad, 4).lanes()
+                    xs = activations.load(start + first + quad, 4).bitcast(F32).lanes()
                     for i, row in itertools.product(range(4), range(_ROWS)):
                         sums[column * _ROWS + row] = fma(levels[row][quad + i], xs[i], sums[column * _ROWS + row])
                 return sums

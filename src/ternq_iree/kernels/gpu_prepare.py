@@ -8,9 +8,9 @@ import functools
 from ternq_iree.devices import Device
 from ternq_iree.errors import TernqError
 from ternq_iree.kernels import floats, gpu_isa
-from ternq_iree.kernels.builder import Builder, Kernel, barrier, when
+from ternq_iree.kernels.builder import Buffer, Builder, Kernel, barrier, when
 from ternq_iree.kernels.prepare import ACTIVATIONS, SIGNS, Preparation
-from ternq_iree.kernels.staging import CHUNK, Columns, Fragments
+from ternq_iree.kernels.staging import CHUNK, Columns, Fragments, Staging
 from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, from_lanes, maximum, minimum
 
 
@@ -53,32 +53,52 @@ def _emit(k: Builder, preparation: Preparation) -> None:
                 result.store(row + target + quad, from_lanes(values[quad : quad + 4]).bitcast(I32))
         return
 
-    def across_group(mine: Value) -> list[Value]:
-        shared = k.scratch(_threads(preparation))
-        shared.store(k.thread, mine)
-        barrier()
-        return [shared.load(k.thread // staging.chunks * staging.chunks + i) for i in range(staging.chunks)]
-
-    peak = functools.reduce(maximum, across_group(functools.reduce(maximum, map(floats.magnitude_bits, values))))
-    factor, scale = floats.int8_scaling(k.device, peak)
-    codes = [floats.round_to_bytes(k.device, value * factor) for value in values]
-    packed = from_lanes([gpu_isa.pack_bytes(k.device, codes[quad : quad + 4]) for quad in range(0, CHUNK, 4)])
-    group, within = chunk // staging.chunks, chunk % staging.chunks
-    if isinstance(staging, Fragments):
-        record, column = staging.record(k.tokens, token, group), token % staging.TOKENS
-        with when(chunk < chunks):
-            result.store(record + within * 32 + column * 4, packed)
-            with when(within.equals(0)):
-                k.bind(-1, F32).store(record + staging.scale_offset + column, scale)
-        return
-    # The bits above a code's byte cancel: they are the same in every code, or its sign.
-    own_sum = functools.reduce(Value.__add__, codes) - (0 if k.device.is_spirv else CHUNK * floats.MAGIC_BITS)
-    total = functools.reduce(Value.__add__, across_group(own_sum))
+    rounder, group, within = Rounder(k, staging, _threads(preparation)), chunk // staging.chunks, chunk % staging.chunks
+    if isinstance(staging, Columns):
+        return rounder.store_columns(result, token, chunk, values, chunk < chunks)
+    codes, scale = rounder.round(values)
+    record, column = staging.record(k.tokens, token, group), token % staging.TOKENS
     with when(chunk < chunks):
-        result.store(staging.chunk(token, group, within), packed)
+        result.store(record + within * 32 + column * 4, _packed(k, codes))
         with when(within.equals(0)):
-            summary = from_lanes([scale.bitcast(I32), total, total, total])
-            result.store(staging.chunk(token, group, staging.chunks), summary)
+            k.bind(-1, F32).store(record + staging.scale_offset + column, scale)
+
+
+class Rounder:
+    """Rounds activations, a chunk to a thread. A group's chunks are in neighbouring threads, and all threads call."""
+
+    def __init__(self, k: Builder, staging: Staging, threads: int):
+        self._k, self._staging = k, staging
+        self._peaks, self._sums = (k.scratch(threads) for _ in range(2))
+
+    def round(self, values: list[Value]) -> tuple[list[Value], Value]:
+        """The codes, in the low bytes of words, and the group's scale."""
+        own_peak = functools.reduce(maximum, map(floats.magnitude_bits, values))
+        peak = functools.reduce(maximum, self._across_group(self._peaks, own_peak))
+        factor, scale = floats.int8_scaling(self._k.device, peak)
+        return [floats.round_to_bytes(self._k.device, value * factor) for value in values], scale
+
+    def store_columns(self, result: Buffer, token: Index, chunk: Value, values: list[Value], wanted: Value) -> None:
+        staging, (codes, scale) = self._staging, self.round(values)
+        assert isinstance(staging, Columns)
+        own_sum = (functools.reduce(Value.__add__, codes) << 16).signed_shift(16)  # without MAGIC's bits
+        total = functools.reduce(Value.__add__, self._across_group(self._sums, own_sum))
+        group, within = chunk // staging.chunks, chunk % staging.chunks
+        with when(wanted):
+            result.store(staging.chunk(token, group, within), _packed(self._k, codes))
+            with when(within.equals(0)):
+                summary = from_lanes([scale.bitcast(I32), total, total, total])
+                result.store(staging.chunk(token, group, staging.chunks), summary)
+
+    def _across_group(self, shared: Buffer, mine: Value) -> list[Value]:
+        thread, count = self._k.thread, self._staging.chunks
+        shared.store(thread, mine)
+        barrier()
+        return [shared.load(thread // count * count + i) for i in range(count)]
+
+
+def _packed(k: Builder, codes: list[Value]) -> Value:
+    return from_lanes([gpu_isa.pack_bytes(k.device, codes[quad : quad + 4]) for quad in range(0, CHUNK, 4)])
 
 
 def _hadamard(k: Builder, preparation: Preparation, values: list[Value]) -> list[Value]:
