@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from iree.compiler import ir
-from ternq_iree.dialect.types import Int8Type, WeightType, activations_type, attribute_of, shape_of, tensor_type
 
+from ternq_iree.dialect.types import Int8Type, WeightType, activations_type, attribute_of, shape_of, tensor_type
 from ternq_iree.rotation import Rotation
 
 BIND, ROTATE, QUANTIZE = "ternq.bind", "ternq.rotate", "ternq.quantize"

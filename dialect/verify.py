@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from iree.compiler.tools.binaries import find_tool
+
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import Int8Type, WeightType, activations_type, rotation_of, shape_of
-
 from ternq_iree.errors import TernqError
 from ternq_iree.kernels.decode import group_size
 from ternq_iree.layout import layout_of

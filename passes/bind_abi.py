@@ -7,10 +7,10 @@ then updates in place where that is safe. Naming the donated buffer as the resul
 from typing import Any
 
 from iree.compiler import ir
-from ternq_iree.dialect import ops
-from ternq_iree.passes.rewriting import public_functions
 
+from ternq_iree.dialect import ops
 from ternq_iree.options import Options
+from ternq_iree.passes.rewriting import public_functions
 
 UPDATES = "ternq.updates"  # for each result, the donated argument that it updates, or -1
 _IN_PLACE = {"stablehlo.dynamic_update_slice": 0, "tensor.insert_slice": 1}  # op: the operand that it updates

@@ -4,11 +4,11 @@ rotated back. Afterwards every weight stands for its stored values."""
 from typing import Any
 
 from iree.compiler import ir
+
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import rotation_of
-from ternq_iree.passes.rewriting import after_definition, ops_named
-
 from ternq_iree.options import Options
+from ternq_iree.passes.rewriting import after_definition, ops_named
 from ternq_iree.rotation import Rotation
 
 

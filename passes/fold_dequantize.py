@@ -5,11 +5,11 @@ import re
 from typing import Any
 
 from iree.compiler import ir
+
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, shape_of
-from ternq_iree.passes.rewriting import apply_patterns
-
 from ternq_iree.options import Options
+from ternq_iree.passes.rewriting import apply_patterns
 
 _FLOATS = ("f32", "f16", "bf16")
 

@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from iree.compiler import ir, passmanager
+
+from ternq_iree.errors import TernqError
+from ternq_iree.options import Options
 from ternq_iree.passes import (
     bind_abi,
     expand_rotations,
@@ -16,9 +19,6 @@ from ternq_iree.passes import (
     verify,
     weights_to_parameters,
 )
-
-from ternq_iree.errors import TernqError
-from ternq_iree.options import Options
 
 # A step is one of our passes, or a pipeline of MLIR's own.
 STEPS: dict[str, Callable[[Any, Options], None] | str] = {

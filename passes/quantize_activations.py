@@ -4,10 +4,9 @@ from typing import Any
 
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import Int8Type, WeightType
-from ternq_iree.passes.rewriting import after_definition, ops_named
-
 from ternq_iree.kernels.decode import group_size
 from ternq_iree.options import Options
+from ternq_iree.passes.rewriting import after_definition, ops_named
 
 
 def run(module: Any, options: Options) -> None:

@@ -4,11 +4,10 @@ from typing import Any
 
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, value_of
-from ternq_iree.passes.rewriting import apply_patterns, custom_call_fields
-
 from ternq_iree.formats import format_named
 from ternq_iree.layout import TILE_ROWS
 from ternq_iree.options import Options
+from ternq_iree.passes.rewriting import apply_patterns, custom_call_fields
 from ternq_iree.rotation import Rotation
 
 

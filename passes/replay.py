@@ -10,10 +10,10 @@ from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, hal, util
-from ternq_iree.dialect.ops import producer
-from ternq_iree.passes.rewriting import ops_named, public_functions
 
+from ternq_iree.dialect.ops import producer
 from ternq_iree.options import Options
+from ternq_iree.passes.rewriting import ops_named, public_functions
 
 RECORD_SUFFIX = "_record"
 _MAX_CONCURRENT = 32  # IREE's CUDA graphs fail with more nodes between two barriers

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from iree.compiler import ir, rewrite
-from ternq_iree.dialect.verify import source_line
 
+from ternq_iree.dialect.verify import source_line
 from ternq_iree.errors import TernqError
 
 # Builds the replacement for an op's result at the insertion point, or returns None to decline.

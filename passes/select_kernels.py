@@ -4,11 +4,10 @@ from typing import Any
 
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, activations_type, attribute_of, shape_of
-from ternq_iree.passes.rewriting import at_source_line, ops_named
-
 from ternq_iree.kernels.choice import choose
 from ternq_iree.kernels.problem import Matmul
 from ternq_iree.options import Options
+from ternq_iree.passes.rewriting import at_source_line, ops_named
 
 
 def run(module: Any, options: Options) -> None:

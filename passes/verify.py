@@ -3,9 +3,8 @@
 from typing import Any
 
 from ternq_iree.dialect.verify import verify_definition, verify_op
-from ternq_iree.passes.rewriting import at_source_line, walk
-
 from ternq_iree.options import Options
+from ternq_iree.passes.rewriting import at_source_line, walk
 
 
 def run(module: Any, options: Options) -> None:

@@ -4,9 +4,9 @@ from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import util
-from ternq_iree.passes.rewriting import apply_patterns, custom_call_fields, module_start
 
 from ternq_iree.options import Options
+from ternq_iree.passes.rewriting import apply_patterns, custom_call_fields, module_start
 
 SCOPE = "model"
 

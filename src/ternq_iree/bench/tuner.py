@@ -41,7 +41,8 @@ def trials(
     workload: Workload, tokens: int, precision: str, device: Device, family: str | None = None
 ) -> Iterator[Trial]:
     """Every fitting tiling of `family`, or else of each family that has a chance at this batch size."""
-    problem = Matmul(FORMATS[workload.weights.format], *workload.weights.shape, tokens, precision)  # type: ignore[call-arg]
+    rows, depth = workload.weights.shape
+    problem = Matmul(FORMATS[workload.weights.format], rows, depth, tokens, precision)
     for kind in [choice.family_named(family)] if family else choice.contenders(problem, device):
         for schedule in dict.fromkeys([kind.default(problem, device), *kind.candidates(problem, device)]):
             if family and kind.refusal(problem, device):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -80,7 +80,7 @@ class Compiled:
     ):
         self._function, self._options, self._threads = function, options, threads
         self._static, self._donated = static, donated
-        self._specializations: dict[Hashable, _Specialization] = {}
+        self._specializations: dict[tuple[Any, ...], _Specialization] = {}
         self._latest: _Specialization | None = None
 
     @property
@@ -157,7 +157,7 @@ class Compiled:
         return _Specialization(tracing.trace(flat_function, abstract), specs, options, self._threads)
 
 
-def _kind_of(leaf: Any) -> Hashable:
+def _kind_of(leaf: Any) -> object:
     return type(leaf) if type(leaf) in _PYTHON_SCALARS else (tuple(np.shape(leaf)), _canonical_dtype(leaf))
 
 

@@ -136,7 +136,7 @@ class HostBackend(Backend):
         if not in_place or array.ctypes.data % ALIGNMENT:
             return self.copy_of(array)
         # An alias that is writable, as IREE demands, and does not keep the weights alive: their users do.
-        alias = np.frombuffer((ctypes.c_byte * array.nbytes).from_address(array.ctypes.data), np.uint8)
+        alias = np.ctypeslib.as_array((ctypes.c_uint8 * array.nbytes).from_address(array.ctypes.data))
         return Buffer(self._import(alias), array.nbytes, alias)
 
     def write(self, buffer: Buffer, data: np.ndarray) -> None:
