@@ -11,6 +11,12 @@ pytest.register_assert_rewrite("support")
 _cache = tempfile.TemporaryDirectory()
 os.environ["TERNQ_CACHE_DIR"] = _cache.name
 
+# Tests run each shader a few times, so lavapipe's cost is its compiler, which these make four times as fast.
+os.environ.setdefault("GALLIVM_PERF", "nopt")
+os.environ.setdefault("LP_NATIVE_VECTOR_WIDTH", "128")
+# The references' products are small, and idle BLAS threads spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 
 @pytest.fixture(params=TARGETS)
 def target(request):

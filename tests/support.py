@@ -1,8 +1,10 @@
 """What tests on devices share."""
 
 import os
+import shutil
 from pathlib import Path
 
+import lavapipe
 import numpy as np
 import pytest
 import reference
@@ -13,18 +15,27 @@ from ternq_iree.runtime import detect
 DATA = Path(__file__).parent / "data"
 
 
+def _skip_unless_required(target, reason):
+    (pytest.fail if target in os.environ.get("TERNQ_REQUIRED_TARGETS", "").split(",") else pytest.skip)(reason)
+
+
 def need(target, arch=None):
     """Skip without the device; fail instead if TERNQ_REQUIRED_TARGETS lists its target."""
     try:
-        detect.require(target)
+        present = detect.require(target)
     except tq.TernqError as error:
-        if target in os.environ.get("TERNQ_REQUIRED_TARGETS", "").split(","):
-            pytest.fail(str(error))
-        pytest.skip(str(error))
-    try:
-        detect.require_able_to_run(detect.resolve_device(target, arch))
-    except tq.TernqError as error:
-        pytest.skip(str(error))
+        _skip_unless_required(target, str(error))
+    if arch and arch not in present.runs:
+        if present.is_accelerator:  # no one GPU runs every architecture
+            pytest.skip(f"{present.name} cannot run {arch}")
+        _skip_unless_required(target, f"{present.name} cannot run {arch}")
+    if present.device.arch == "lavapipe":
+        lavapipe.open_quietly()
+
+
+def need_tool(name, target):
+    """The path of a program that checks `target`'s code."""
+    return shutil.which(name) or _skip_unless_required(target, f"{name} is not installed")
 
 
 def run_matmuls(cases, precision="int8", **options):

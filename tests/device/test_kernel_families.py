@@ -8,20 +8,17 @@ from support import check_matmuls, need
 from ternq_iree.formats import FORMATS
 from ternq_iree.kernels import choice
 from ternq_iree.kernels.problem import Matmul
-from ternq_iree.runtime.detect import resolve_device
+from ternq_iree.runtime.detect import require, resolve_device
 from ternq_iree.tuning import Entry, Tuning
 
 LAYOUTS = ["q1_0", "q2_0", "tq1_0", "dt3", "i2_s", "q8_0"]
+CPU_LEVELS = sorted(require("llvm-cpu").runs)  # tests/compiler compiles the others
 
 
 @pytest.mark.parametrize(
     ("target", "arch", "kernel"),
     [
-        ("llvm-cpu", "avx512-vnni", "cpu-dot"),
-        ("llvm-cpu", "avx2", "cpu-dot"),
-        ("llvm-cpu", "avx2", "cpu-float"),
-        ("llvm-cpu", "x86-64", "cpu-dot"),
-        ("llvm-cpu", "x86-64", "cpu-float"),
+        *(("llvm-cpu", arch, kernel) for arch in CPU_LEVELS for kernel in ("cpu-dot", "cpu-float")),
         ("vulkan-spirv", "generic", None),
         ("vulkan-spirv", "generic-dot", "gpu-dot"),
         ("cuda", "sm_61", "gpu-dot"),

@@ -1,5 +1,6 @@
 """The numerics table, on every device present."""
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -37,7 +38,6 @@ def test_the_formats_own_vectors(target, precision):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_every_matrix_of_a_real_model(target, precision):
-    gguf = pytest.importorskip("gguf")
     path = DATA / "models" / "smollm2-2layer-Q1_0.gguf"
     weights, cases = tq.load(path), []
     for tensor in gguf.GGUFReader(path).tensors:
@@ -54,11 +54,14 @@ def test_every_matrix_of_a_real_model(target, precision):
 def test_shapes_at_the_edges(target, name, precision):
     block = BLOCKS[name][0]
     shapes = [
-        (1, 1, 17408),  # a lone row, summed over a real model's depth
         (3, 33, block),  # one past two tiles, and a single block
-        (9, 1, 3 * block),  # one past a batch of 8
         (70, 131, 7 * block),  # prefill, with a tail along every axis
     ]
+    if name in ("q1_0", "pq2_0", "ptq1_0"):  # one format of each code layout
+        shapes += [
+            (1, 1, 17408),  # a lone row, summed over a real model's depth
+            (9, 1, 3 * block),  # one past a batch of 8
+        ]
     cases = [(gaussian(m, k), *random_weights(name, (n, k))) for m, n, k in shapes]
     check_matmuls(cases, precision, target=target)
 
