@@ -9,11 +9,9 @@ from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, tensor
+
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, rotation_of, shape_of, tensor_type, value_of
-from ternq_iree.passes.rewriting import apply_patterns, module_start
-from ternq_iree.passes.select_kernels import problem_of, unrounded
-
 from ternq_iree.errors import TernqError
 from ternq_iree.kernels import choice, cpu_prepare, gpu_prepare
 from ternq_iree.kernels.builder import Kernel, emit_executable
@@ -22,6 +20,8 @@ from ternq_iree.kernels.staging import Floats, Staging
 from ternq_iree.kernels.take import Take
 from ternq_iree.kernels.values import I32, Index, Value
 from ternq_iree.options import Options
+from ternq_iree.passes.rewriting import apply_patterns, module_start
+from ternq_iree.passes.select_kernels import problem_of, unrounded
 from ternq_iree.rotation import Rotation
 
 

@@ -32,6 +32,7 @@ class Device:
     units: int = 0  # multiprocessors of a typical card, for sizing grids
     columns: int = 8  # the most tokens that a mat-vec's thread takes at once
     capability: int = 0  # CUDA's compute capability, times ten
+    buffer_addresses: bool = False  # Vulkan kernels take pointers, which dispatch sooner than descriptors
 
     @property
     def is_cpu(self) -> bool:
@@ -111,7 +112,15 @@ DEVICES = (
     _cuda(70, "Volta: V100", 48, 80),
     _cuda(61, "Pascal: GTX 10", 48, 20),
     _vulkan(
-        "nvidia", "NVIDIA", measured=True, dot="OpSDot", subgroup=32, shared_bytes=49152, max_threads=1024, units=132
+        "nvidia",
+        "NVIDIA",
+        measured=True,
+        dot="OpSDot",
+        subgroup=32,
+        shared_bytes=49152,
+        max_threads=1024,
+        units=132,
+        buffer_addresses=True,
     ),
     _vulkan(
         "lavapipe", "Mesa's software device", dot="OpSDot", shared_bytes=32768, max_threads=1024, units=1, columns=2

@@ -28,6 +28,9 @@ def attach_target(module: Any, device: Device) -> None:
     else:
         names, formats, arch, features = ("vulkan", "vulkan-spirv"), "vulkan-spirv-fb", "", "spirv:v1.6,cap:Shader"
         compute, storage = "fp32|fp16|int32|int16|int8", "b32|b16|b8"
+        if device.buffer_addresses:
+            formats, compute = "vulkan-spirv-bda-v1", compute + "|int64"
+            features += ",cap:Int64,cap:PhysicalStorageBufferAddresses,ext:SPV_KHR_physical_storage_buffer"
     threads, (width, height) = device.max_threads, device.max_groups
     module.attributes["hal.device.targets"] = ir.Attribute.parse(f"""[#hal.device.target<"{names[0]}", [
         #hal.executable.target<"{names[1]}", "{formats}", {{iree_codegen.target_info = #iree_gpu.target<

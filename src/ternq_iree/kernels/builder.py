@@ -36,6 +36,11 @@ class Buffer:
     def __init__(self, mlir: Any, element: Type, width: int = 0):
         self.mlir, self.element, self._width = mlir, element, width
 
+    @property
+    def size(self) -> int:
+        """Of scratch memory, in elements."""
+        return self.mlir.type.shape[0] * max(self._width, 1)
+
     def load(self, at: Index, lanes: int = 0) -> Value:
         """`lanes` elements from `at`. On a GPU, `at` is a multiple of `lanes`."""
         type = self.element * lanes

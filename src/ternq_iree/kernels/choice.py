@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ternq_iree.devices import Device
 from ternq_iree.errors import TernqError
 from ternq_iree.kernels.cpu_matmul import CpuDot, CpuFloat, CpuLookUp
-from ternq_iree.kernels.cuda_mma import CudaMma
+from ternq_iree.kernels.cuda_mma import CudaMma, CudaMmaFloat
 from ternq_iree.kernels.cuda_tiled import CudaTiled, CudaWgmma
 from ternq_iree.kernels.gpu_matvec import GpuDot, GpuFloat
 from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul, Schedule
@@ -21,6 +21,7 @@ _PREFERENCES: tuple[tuple[type[Schedule], range], ...] = (
     (CudaWgmma, range(33, 2**31)),
     (CudaTiled, range(33, 2**31)),
     (GpuDot, range(2**31)),
+    (CudaMmaFloat, range(2**31)),
     (GpuFloat, range(2**31)),
 )
 FAMILIES = {family.family: family for family, _ in _PREFERENCES}

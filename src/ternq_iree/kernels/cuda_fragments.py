@@ -3,18 +3,18 @@
 Of a tile of weights, lane 4g + t holds rows 2g and 2g + 1, and every fourth quad from t on.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ternq_iree.devices import Device
 from ternq_iree.formats import Format
-from ternq_iree.kernels import cuda_isa, decode, floats
+from ternq_iree.kernels import cuda_isa, decode, floats, gpu_isa
 from ternq_iree.kernels.builder import Buffer, Builder, when
 from ternq_iree.kernels.decode import EACH_BYTE
 from ternq_iree.kernels.operands import CODES, SCALES, Operands
 from ternq_iree.kernels.problem import Matmul
 from ternq_iree.kernels.staging import Fragments
-from ternq_iree.kernels.values import F32, Index, Value, minimum, pick
+from ternq_iree.kernels.values import F32, I32, Index, Value, constant, fma, minimum, pick
 from ternq_iree.layout import HALF_WORDS, TILE_ROWS, layout_of
 
 WARP = 32
@@ -74,7 +74,7 @@ class Cell:
     """One plane of one block of a tile, in a lane's registers."""
 
     def __init__(self, device: Device, fmt: Format, lane: Value, codes: Buffer, at: Index, scale_bits: Value):
-        self._device, self._format, self._quarter, self._scale_bits = device, fmt, lane % 4, scale_bits
+        self._device, self.format, self._quarter, self._scale_bits = device, fmt, lane % 4, scale_bits
         layout, pair = layout_of(fmt), lane // 4
         loaded: dict[tuple[int, ...], list[Value]] = {}
 
@@ -90,7 +90,8 @@ class Cell:
                 rows = codes.load(at + pair * 2 + words[0] * TILE_ROWS, 2).lanes()
             else:
                 odd = codes.load(at + pair + words[0] * TILE_ROWS)
-                rows = [decode.odd_bytes_as_word(odd >> shift) for shift in (0, 16)]
+                spread = [gpu_isa.permute_bytes(odd, constant(0, I32), selector) for selector in (0x4140, 0x4342)]
+                rows = [gpu_isa.permute_bytes(pair, pair * 3, 0x6420) for pair in spread]  # as `odd_bytes_as_word`
             return loaded.setdefault(words, rows)
 
         chunks = [layout.quads[first : first + 4] for first in range(0, len(layout.quads), 4)]
@@ -98,21 +99,42 @@ class Cell:
 
     def operands(self, group: int, encoding: Encoding) -> list[Value]:
         """The `a` registers of one activation group, four for each `mma`."""
-        count = decode.group_size(self._format) // 16
-        return [
-            self._encode(word, pick(self._quarter, digits), encoding)
-            for words, digits in self._chunks[group * count : (group + 1) * count]
-            for word in words
-        ]
+        return [self._encode(word, digit, encoding) for words, digit in self._group(group) for word in words]
+
+    def bfloat16_operands(self, group: int) -> list[list[Value]]:
+        """For each chunk of a group, the `a` registers of its levels. Pairs are a quad's even and odd weights."""
+        fmt, exponent = self.format, constant(0x43 * EACH_BYTE, I32)
+
+        def pairs(word: Value, digit: Index) -> list[Value]:
+            if fmt.radix == 2:  # a bit, moved to the top, flips the sign of -1
+                return [cuda_isa.mask_and_flip(word << top - digit, 0x80008000, 0xBF80BF80) for top in (15, 7)]
+            codes = decode.quad_codes(self._device, fmt, word, digit)  # under 0x43, a byte reads as 128 + code
+            biased = [gpu_isa.permute_bytes(codes, exponent, selector) for selector in (0x4240, 0x4341)]
+            return [cuda_isa.fma_bfloat16_pair(pair, 1, -128 - fmt.zero) for pair in biased]
+
+        chunks = [[pairs(word, digit) for word in words] for words, digit in self._group(group)]
+        return [[row[half] for half in (0, 1) for row in rows] for rows in chunks]
+
+    def _group(self, group: int) -> list[tuple[list[Value], Index]]:
+        count = decode.group_size(self.format) // 16
+        return [(words, pick(self._quarter, ds)) for words, ds in self._chunks[group * count : (group + 1) * count]]
 
     def scales(self) -> list[Value]:
         """Of the lane's two rows."""
-        if not layout_of(self._format).scale_words:
+        if not layout_of(self.format).scale_words:
             return [self._scale_bits.bitcast(F32)] * 2
         return [floats.widen(self._device, self._scale_bits >> shift, "f16") for shift in (0, 16)]
 
+    def scaled(self, sums: Sequence[Value], factor: float = 1) -> list[Value]:
+        """`mma`'s sums, which started from MAGIC_BITS, times their rows' scales and a power of two."""
+        scales = [scale if factor == 1 else scale * factor for scale in self.scales()]
+        terms = [(total.bitcast(F32), scales[i // 2 % 2]) for i, total in enumerate(sums)]
+        if layout_of(self.format).scale_words:  # MAGIC times a float16 is exact, so one instruction does both
+            return [fma(total, scale, scale * -floats.MAGIC) for total, scale in terms]
+        return [(total - floats.MAGIC) * scale for total, scale in terms]
+
     def _encode(self, word: Value, digit: Index, encoding: Encoding) -> Value:
-        fmt = self._format
+        fmt = self.format
         if fmt.radix in (3, 256):
             codes = decode.quad_codes(self._device, fmt, word, digit)
             return codes if encoding.gain == 1 else codes << 6 ^ 0x40 * EACH_BYTE
@@ -123,7 +145,7 @@ class Cell:
 
 
 class WeightStage:
-    """A warp's `tiles` by `blocks` cells in shared memory: their codes, then their scales."""
+    """`tiles` by `blocks` cells in shared memory: their codes, then their scales."""
 
     def __init__(self, problem: Matmul, tiles: int, blocks: int):
         self._problem, self._tiles, self._blocks = problem, tiles, blocks
@@ -133,26 +155,47 @@ class WeightStage:
     def start_copies(
         self, k: Builder, operands: Operands, shared: Buffer, at: Index, first_tile: Index, first_block: Index
     ) -> None:
-        """Blocks past the end of K repeat the last."""
-        problem, layout = self._problem, self._problem.layout
+        """By one warp. Blocks past the end of K repeat the last."""
+        problem = self._problem
         run = 1 if problem.blocks % self._blocks else self._blocks  # the cells that are neighbours in memory
         runs = self._blocks // run
-        for binding, where, target, words in (
-            (CODES, operands.codes_at, at, layout.cell_words),
-            (SCALES, operands.scales_at, at + self._code_words, layout.scale_words),
-        ):
+        for binding, where, target, words in self._fields(operands, at):
 
             def start(row: Index, where: Callable[[Index, Index], Index] = where) -> Index:
-                if runs == 1:
-                    return where(operands.tile(first_tile + row), first_block)
-                return where(
-                    operands.tile(first_tile + row // runs), minimum(first_block + row % runs, problem.blocks - 1)
-                )
+                block = first_block if runs == 1 else minimum(first_block + row % runs, problem.blocks - 1)
+                return where(operands.tile(first_tile + row // runs), block)
 
-            if words:
-                copy_rows(
-                    shared, target, k.bind(binding), start, self._tiles * runs, run * words, k.thread % WARP, WARP
-                )
+            copy_rows(shared, target, k.bind(binding), start, self._tiles * runs, run * words, k.thread % WARP, WARP)
+
+    def start_bulk_copies(
+        self,
+        k: Builder,
+        operands: Operands,
+        shared: Buffer,
+        at: Index,
+        first_tile: Index,
+        first_block: Index,
+        warp: Value,
+        fill: Callable[[Index], cuda_isa.Gate],
+    ) -> None:
+        """By one thread of each of `blocks` warps, which take the tiles in turn. Blocks past K are left out."""
+        problem, layout = self._problem, self._problem.layout
+        blocks = minimum(problem.blocks - first_block, self._blocks) if problem.blocks % self._blocks else self._blocks
+        count = (self._tiles + self._blocks - 1 - warp) // self._blocks
+        gate = fill(count * blocks * (4 * (layout.cell_words + layout.scale_words)))
+        for tile in (warp + first for first in range(0, self._tiles, self._blocks)):
+            with when(tile < self._tiles):
+                for binding, where, target, words in self._fields(operands, at):
+                    source = k.bind(binding).address(where(operands.tile(first_tile + tile), first_block))
+                    place = cuda_isa.shared_address(shared, target + tile * (self._blocks * words))
+                    gate.copy(place, source, blocks * (4 * words))
+
+    def _fields(self, operands: Operands, at: Index) -> list[tuple[int, Callable[[Index, Index], Index], Index, int]]:
+        """For the codes and any block scales: their binding, where a cell is there, their start here, and its words."""
+        layout = self._problem.layout
+        codes = CODES, operands.codes_at, at, layout.cell_words
+        scales = SCALES, operands.scales_at, at + self._code_words, layout.scale_words
+        return [codes, scales] if layout.scale_words else [codes]
 
     def cell(
         self,

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 from iree.compiler.dialects import llvm
 
 from ternq_iree.kernels.builder import Buffer
-from ternq_iree.kernels.values import F32, I32, I64, Index, Type, Value, constant, intrinsic
+from ternq_iree.kernels.values import F32, I32, I64, Index, Type, Value, as_value, constant, intrinsic
 
 _CONSTRAINTS = {I32: "r", I64: "l", F32: "f"}
 
@@ -49,29 +50,36 @@ def mma_steps(a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> 
     return list(sums)
 
 
-def wgmma(a: Sequence[Value], descriptors: Sequence[Value], tokens: int) -> list[Value]:
-    """`a[64, 32 * steps] @ b[tokens, 32 * steps].T` across four warps, with one descriptor of b for each step.
+def mma_bfloat16(a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
+    """`mma` for 16 columns of bfloat16, with pairs in place of quads, and float32 sums."""
+    lists = ", ".join(_registers(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
+    text = f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {lists};"
+    return _ptx(text, [F32] * 4, [*a, *b, *sums], pure=True)
 
-    Each warp holds 16 rows of `a`, and their sums for 8 tokens at a time, as in `mma`.
+
+def fma_bfloat16_pair(pair: Value, factor: float, addend: float) -> Value:
+    """Both constants must be exact in bfloat16."""
+    constants = [constant((int(np.float32(n).view(np.uint32)) >> 16) * 0x10001, I32) for n in (factor, addend)]
+    return _ptx("fma.rn.bf16x2 $0, $1, $2, $3;", [I32], [pair, *constants], pure=True)[0]
+
+
+def wgmma(a: Sequence[Value], address: Value, chunk_bytes: int, octet_bytes: int, tokens: int) -> list[Value]:
+    """`a[64, 32 * steps] @ b[tokens, 32 * steps].T` across four warps.
+
+    Each warp holds 16 rows of `a`, and their sums for 8 tokens at a time, as in `mma`. `b` is at a shared `address`, in
+    unswizzled matrices of 8 tokens by 16 bytes, with the given strides between them.
     """
-    count, steps = tokens // 2, len(descriptors)
-    products = [
-        f"wgmma.mma_async.sync.aligned.m64n{tokens}k32.s32.s8.s8 {_registers(0, count)}, "
-        f"{_registers(count + 4 * step, 4)}, ${count + 4 * steps + step}, {int(step > 0)};"
-        for step in range(steps)
-    ]
-    lines = [
-        "wgmma.fence.sync.aligned;",
-        *products,
-        "wgmma.commit_group.sync.aligned;",
-        "wgmma.wait_group.sync.aligned 0;",
-    ]
-    return _ptx("\n".join(lines), [I32] * count, [*a, *descriptors])
-
-
-def matrix_descriptor(address: Value, chunk_bytes: int, token_tile_bytes: int) -> Value:
-    """For `wgmma`: unswizzled matrices of 8 tokens by 16 bytes in shared memory, and the strides between them."""
-    return (address >> 4 | chunk_bytes >> 4 << 16).to(I64, signed=False) | token_tile_bytes >> 4 << 32
+    count, steps = tokens // 2, len(a) // 4
+    lines = ["{ .reg .b32 low; .reg .b64 b;", "wgmma.fence.sync.aligned;"]
+    for step in range(steps):
+        lines += [
+            f"add.u32 low, ${count + len(a)}, {chunk_bytes >> 4 << 16 | step * chunk_bytes >> 3};",
+            f"mov.b64 b, {{low, {octet_bytes >> 4}}};",
+            f"wgmma.mma_async.sync.aligned.m64n{tokens}k32.s32.s8.s8 {_registers(0, count)}, "
+            f"{_registers(count + 4 * step, 4)}, b, {int(step > 0)};",
+        ]
+    lines += ["wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 0; }"]
+    return _ptx("\n".join(lines), [I32] * count, [*a, address >> 4])
 
 
 def shared_address(buffer: Buffer, at: Index = 0) -> Value:
@@ -94,9 +102,42 @@ def commit_copies() -> None:
     _ptx("cp.async.commit_group;", [], [])
 
 
-def await_copies(pending: int, for_wgmma: bool = False) -> None:
+def await_copies(pending: int) -> None:
     """Wait until at most `pending` of this thread's committed groups of copies are unfinished."""
-    _ptx(f"cp.async.wait_group {pending};" + " fence.proxy.async.shared::cta;" * for_wgmma, [], [])
+    _ptx(f"cp.async.wait_group {pending};", [], [])
+
+
+class Gate:
+    """An `mbarrier` at a shared address. It opens, round after round, when its arrivals and awaited bytes are in."""
+
+    WORDS = 2
+
+    def __init__(self, address: Value):
+        self._address = address
+
+    def create(self, arrivals: int) -> None:
+        _ptx(f"mbarrier.init.shared::cta.b64 [$0], {arrivals};", [], [self._address])
+
+    @staticmethod
+    def publish() -> None:
+        """After `create`, and before the barrier that lets other threads use the gates."""
+        _ptx("fence.mbarrier_init.release.cluster;", [], [])
+
+    def arrive(self) -> None:
+        _ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", [], [self._address])
+
+    def arrive_awaiting(self, size: Index) -> None:
+        _ptx("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;", [], [self._address, as_value(size)])
+
+    def copy(self, target: Value, source: Value, size: Index) -> None:
+        """Start copying `size` bytes from global to shared memory. They count towards this gate."""
+        text = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $2, [$3];"
+        _ptx(text, [], [target, source, as_value(size), self._address])
+
+    def wait(self, round: Index) -> None:
+        """Only the lowest bit of `round` counts, so nobody may fall two rounds behind."""
+        attempt = "mbarrier.try_wait.parity.shared::cta.b64 open, [$0], $1;"
+        _ptx(f"{{ .reg .pred open; again: {attempt} @!open bra again; }}", [], [self._address, as_value(round & 1)])
 
 
 def sync_warp() -> None:
@@ -121,6 +162,16 @@ def mask_and_flip(value: Value, mask: int, flip: int) -> Value:
 def add_unfused(a: Value, b: Value) -> Value:
     """With a rounding mode spelled out, `ptxas` does not merge the addition with a product."""
     return _ptx("add.rn.f32 $0, $1, $2;", [F32], [a, b], pure=True)[0]
+
+
+def elected() -> Value:
+    """True in one lane of a warp. Unlike after a test of the lane's number, `ptxas` knows that it is only one."""
+    return _ptx("{ .reg .pred one; elect.sync _|one, -1; selp.u32 $0, 1, 0, one; }", [I32], [])[0].equals(1)
+
+
+def warp_of(thread: Value) -> Value:
+    """Through a shuffle, so that `ptxas` knows it is the same in all lanes, and uses its uniform registers."""
+    return from_lane(thread // 32, constant(0, I32))
 
 
 def from_lane(value: Value, lane: Value) -> Value:

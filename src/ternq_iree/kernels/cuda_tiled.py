@@ -13,12 +13,13 @@ from typing import ClassVar, Self
 
 from ternq_iree.devices import Device
 from ternq_iree.kernels import cuda_isa, floats
-from ternq_iree.kernels.builder import Buffer, Builder, barrier, loop, when
-from ternq_iree.kernels.cuda_fragments import WARP, WeightStage, copy_rows, encoding_of, load_activation_operands
+from ternq_iree.kernels.builder import Buffer, Builder, loop, when
+from ternq_iree.kernels.cuda_fragments import WARP, Cell, WeightStage, encoding_of, load_activation_operands
+from ternq_iree.kernels.cuda_rings import GatedRing, LockstepRing
 from ternq_iree.kernels.operands import ACTIVATIONS, Operands
 from ternq_iree.kernels.problem import Matmul, Schedule
 from ternq_iree.kernels.staging import Fragments
-from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant, fma, from_lanes, minimum, select
+from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant, fma, from_lanes, minimum
 from ternq_iree.layout import TILE_ROWS
 
 _TOKENS = Fragments.TOKENS
@@ -33,6 +34,7 @@ class _Tiled(Schedule):
     stages: int
 
     instruction: ClassVar[str]
+    ring: ClassVar[type[LockstepRing]]
 
     @classmethod
     def refusal(cls, problem: Matmul, device: Device) -> str | None:
@@ -54,7 +56,7 @@ class _Tiled(Schedule):
         return self._activation_words(problem) + self.warps * WeightStage(problem, self.tiles, self.blocks).words
 
     def shared_bytes(self, problem: Matmul) -> int:
-        return 4 * self.stages * self._stage_words(problem)
+        return 4 * self.stages * (self._stage_words(problem) + self.ring.EXTRA_WORDS)
 
     def adapted(self, problem: Matmul) -> Self:
         return dataclasses.replace(self, octets=self._octets(problem, self.octets * _TOKENS))
@@ -74,30 +76,28 @@ class _Tiled(Schedule):
 
     @abc.abstractmethod
     def products(
-        self, k: Builder, staging: Fragments, shared: Buffer, records: Index, a: list[list[Value]]
+        self, k: Builder, staging: Fragments, shared: Buffer, records: Index, cells: list[Cell], group: int
     ) -> Iterator[list[Value]]:
-        """For each octet of the records at `records`: the four exact sums of each tile, as float32."""
+        """For each octet of the records at `records`: the four sums of each cell, times the weights' scales."""
 
     def emit(self, k: Builder, problem: Matmul) -> None:
         operands, fmt, staging = Operands(k, problem), problem.format, self.staging(problem)
-        lane, warp, encoding = k.thread % WARP, k.thread // WARP, encoding_of(fmt, centred=True)
+        lane, warp = k.thread % WARP, cuda_isa.warp_of(k.thread)
         weights, stage_words = WeightStage(problem, self.tiles, self.blocks), self._stage_words(problem)
-        shared, own_weights = (
-            k.scratch(self.stages * stage_words),
-            self._activation_words(problem) + warp * weights.words,
-        )
+        shared = k.scratch(self.shared_bytes(problem) // 4)
+        own_weights = self._activation_words(problem) + warp * weights.words
         first_tile, steps = (k.group_y * self.warps + warp) * self.tiles, ceil_div(problem.blocks, self.blocks)
         groups, run = self.blocks * problem.groups_per_block, self.octets * staging.record_words
+        ring = self.ring(k, shared, self.stages, stage_words, self.warps)
 
-        def start_copies(step: Index, stage: Index) -> None:
+        def start_copies(step: Index) -> None:
             def source(group: Index) -> Index:
                 first_token = k.group_x * (self.octets * _TOKENS)
                 return staging.record(k.tokens, first_token, minimum(step * groups + group, staging.groups - 1))
 
-            at = stage * stage_words
             with when(step < steps):
-                copy_rows(shared, at, k.bind(ACTIVATIONS), source, groups, run, k.thread, self.threads)
-                weights.start_copies(k, operands, shared, at + own_weights, first_tile, step * self.blocks)
+                weights.start_copies(k, operands, shared, ring.at(step) + own_weights, first_tile, step * self.blocks)
+                ring.start_copies(step, k.bind(ACTIVATIONS), source, groups, run)
             cuda_isa.commit_copies()
 
         def add_block(block: Index, start: Index, totals: list[Value]) -> list[Value]:
@@ -106,33 +106,27 @@ class _Tiled(Schedule):
                     weights.cell(k, operands, shared, start + own_weights, first_tile, tile, block, plane)
                     for tile in range(self.tiles)
                 ]
-                w_scales = [[scale * (1 / encoding.gain) for scale in cell.scales()] for cell in cells]
                 records = start + (block * problem.groups_per_block + group) * run
-                a = [cell.operands(group, encoding) for cell in cells]
-                for octet, sums in enumerate(self.products(k, staging, shared, records, a)):
+                for octet, terms in enumerate(self.products(k, staging, shared, records, cells, group)):
                     at = records + lane % 4 * 2 + (octet * staging.record_words + staging.scale_offset)
-                    x_scales = shared.load(at, 2).bitcast(F32).lanes()
-                    for i, total in enumerate(sums):
-                        index = octet * len(sums) + i
-                        totals[index] = fma(total * x_scales[i % 2], w_scales[i // 4][i // 2 % 2], totals[index])
+                    scales = shared.load(at, 2).bitcast(F32).lanes()
+                    for index, term in enumerate(terms, octet * len(terms)):
+                        totals[index] = fma(term, scales[index % 2], totals[index])
             return totals
 
-        def add_stage(step: Index, carried: list[Value]) -> list[Value]:
-            stage, *totals = carried
-            cuda_isa.await_copies(self.stages - 2, for_wgmma=self.instruction == "wgmma")
-            barrier()
-            start_copies(step + (self.stages - 1), select(stage.equals(0), self.stages - 1, stage - 1))
-            blocks = (
-                minimum(problem.blocks - step * self.blocks, self.blocks)
-                if problem.blocks % self.blocks
-                else self.blocks
-            )
-            totals = loop(blocks, lambda block, totals: add_block(block, stage * stage_words, totals), totals)
-            return [select(stage.equals(self.stages - 1), 0, stage + 1), *totals]
+        def add_stage(step: Index, totals: list[Value]) -> list[Value]:
+            cuda_isa.await_copies(ring.lead - 1)
+            ring.acquire(step)
+            start_copies(step + ring.lead)
+            left = problem.blocks - step * self.blocks
+            blocks = minimum(left, self.blocks) if problem.blocks % self.blocks else self.blocks
+            totals = loop(blocks, lambda block, totals: add_block(block, ring.at(step), totals), totals)
+            ring.release(step)
+            return totals
 
-        for step in range(self.stages - 1):
-            start_copies(step, step)
-        _, *totals = loop(steps, add_stage, [constant(0, I32), *[constant(0, F32)] * (self.octets * self.tiles * 4)])
+        for step in range(ring.lead):
+            start_copies(step)
+        totals = loop(steps, add_stage, [constant(0, F32)] * (self.octets * self.tiles * 4))
         for octet, tile, side in itertools.product(range(self.octets), range(self.tiles), (0, 1)):
             cell = (octet * self.tiles + tile) * 4 + side
             slot = k.group_x * (self.octets * _TOKENS) + lane % 4 * 2 + (octet * _TOKENS + side)
@@ -141,10 +135,10 @@ class _Tiled(Schedule):
 
     @classmethod
     def _fitted(cls, problem: Matmul, device: Device, warps: int, tiles: int, octets: int, depth: int) -> Self:
-        """With stages of about `depth` weights, and as many of them, up to four, as shared memory holds."""
+        """With stages of about `depth` weights, and as many of them as are useful and shared memory holds."""
         blocks = min(max(1, depth // problem.format.block), problem.blocks)
         stage_bytes = cls(warps, tiles, octets, blocks, 1).shared_bytes(problem)
-        return cls(warps, tiles, octets, blocks, max(2, min(4, device.shared_bytes // stage_bytes)))
+        return cls(warps, tiles, octets, blocks, max(2, min(cls.ring.MOST_STAGES, device.shared_bytes // stage_bytes)))
 
 
 @dataclass(frozen=True)
@@ -152,6 +146,7 @@ class CudaTiled(_Tiled):
     family = "cuda-tiled"
     summary = "int8 tensor cores (mma) behind asynchronous copies"
     instruction = "mma"
+    ring = LockstepRing
 
     @classmethod
     def default(cls, problem: Matmul, device: Device) -> Self:
@@ -163,12 +158,14 @@ class CudaTiled(_Tiled):
             yield cls._fitted(problem, device, warps, tiles, ceil_div(problem.columns(most), _TOKENS), depth)
 
     def products(
-        self, k: Builder, staging: Fragments, shared: Buffer, records: Index, a: list[list[Value]]
+        self, k: Builder, staging: Fragments, shared: Buffer, records: Index, cells: list[Cell], group: int
     ) -> Iterator[list[Value]]:
+        encoding = encoding_of(cells[0].format, centred=True)
+        operands = [(cell, cell.operands(group, encoding)) for cell in cells]
         for octet in range(self.octets):
             b = load_activation_operands(k, staging, shared, records + octet * staging.record_words, k.thread % _TOKENS)
             seeds = [constant(floats.MAGIC_BITS, I32)] * 4
-            yield [total.bitcast(F32) - floats.MAGIC for tile in a for total in cuda_isa.mma_steps(tile, b, seeds)]
+            yield [t for cell, a in operands for t in cell.scaled(cuda_isa.mma_steps(a, b, seeds), 1 / encoding.gain)]
 
 
 @dataclass(frozen=True)
@@ -176,6 +173,7 @@ class CudaWgmma(_Tiled):
     family = "cuda-wgmma"
     summary = "Hopper's int8 tensor cores (wgmma) behind asynchronous copies"
     instruction = "wgmma"
+    ring = GatedRing
 
     @staticmethod
     def _octets(problem: Matmul, most: int) -> int:
@@ -185,7 +183,15 @@ class CudaWgmma(_Tiled):
 
     @classmethod
     def default(cls, problem: Matmul, device: Device) -> Self:
-        return cls._fitted(problem, device, 8, 1, cls._octets(problem, 128), 256)
+        """The tile that finishes soonest, by a cost that fits the H100: waves, times the work in a workgroup."""
+
+        def cost(tile: tuple[int, int]) -> int:
+            warps, octets = tile
+            groups = ceil_div(problem.tiles, warps) * ceil_div(problem.batch, octets * _TOKENS)
+            return ceil_div(groups, device.units) * (warps + 3) * (octets + 3)
+
+        warps, octets = min(((w, cls._octets(problem, most)) for w in (12, 8, 4) for most in (128, 64, 32)), key=cost)
+        return cls._fitted(problem, device, warps, 1, octets, 256)
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
@@ -199,9 +205,11 @@ class CudaWgmma(_Tiled):
         return super().misfit(problem, device)
 
     def products(
-        self, k: Builder, staging: Fragments, shared: Buffer, records: Index, a: list[list[Value]]
+        self, k: Builder, staging: Fragments, shared: Buffer, records: Index, cells: list[Cell], group: int
     ) -> Iterator[list[Value]]:
-        first = cuda_isa.matrix_descriptor(cuda_isa.shared_address(shared, records), 128, staging.record_words * 4)
-        sums = cuda_isa.wgmma(a[0], [first + step * 16 for step in range(staging.chunks // 2)], self.octets * _TOKENS)
+        [cell], encoding = cells, encoding_of(cells[0].format, centred=True)
+        address, a = cuda_isa.shared_address(shared, records), cell.operands(group, encoding)
+        sums = cuda_isa.wgmma(a, address, 128, staging.record_words * 4, self.octets * _TOKENS)
+        scales = [scale * (1 / encoding.gain) for scale in cell.scales()]
         for octet in range(self.octets):
-            yield [total.to(F32) for total in sums[4 * octet : 4 * octet + 4]]
+            yield [total.to(F32) * scales[i // 2] for i, total in enumerate(sums[4 * octet : 4 * octet + 4])]

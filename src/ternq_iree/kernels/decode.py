@@ -33,12 +33,13 @@ def quad_codes(device: Device, fmt: Format, word: Value, digit: Index) -> Value:
     # Neighbouring digits share these prefixes.
     power = pick(digit, [3**p for p in range(5)])
     longer = _prefixes(device, word, power * 3)
-    return longer if digit == 0 else longer - _prefixes(device, word, power) * 3
+    return longer if digit == 0 else _prefixes(device, word, power) * -3 + longer
 
 
 def _prefixes(device: Device, word: Value, power: Index) -> Value:
     """floor(byte * power / 256) for each byte: the even and the odd bytes are multiplied as 16-bit numbers."""
-    even, odd = word & _EVEN_BYTES, word >> 8 & _EVEN_BYTES
+    even = word & _EVEN_BYTES
+    odd = permute_bytes(word, as_value(0), 0x4341) if device.target == CUDA else word >> 8 & _EVEN_BYTES
     if device.is_cpu and word.type.lanes:  # 16-bit lanes multiply twice as fast
         factor = as_value(power).to(I16).broadcast(2 * word.type.lanes)
         even, odd = ((half.bitcast(I16) * factor).bitcast(I32) for half in (even, odd))

@@ -168,6 +168,17 @@ class GpuDot(_MatVec):
         return None
 
     @classmethod
+    def default(cls, problem: Matmul, device: Device) -> Self:
+        """On a large Vulkan device a dispatch costs more than rounding a few tokens once on each multiprocessor."""
+        schedule = super().default(problem, device)
+        if not (device.is_spirv and device.measured and problem.batch <= 2):
+            return schedule
+        most = 768 // (schedule.splits * _TEAM)
+        tiles = ceil_div(problem.tiles, device.units * ceil_div(problem.tiles, device.units * most))
+        fused = dataclasses.replace(schedule, tiles=tiles, fused=1)
+        return schedule if fused.misfit(problem, device) else fused
+
+    @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
         for schedule in super().candidates(problem, device):
             yield schedule

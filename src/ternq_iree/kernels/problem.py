@@ -75,7 +75,7 @@ class Schedule(abc.ABC):
     summary: ClassVar[str]
     # The fields that set the order of a token's float sums, and so may not vary up to INVARIANT_TOKENS.
     ordering_fields: ClassVar[tuple[str, ...]] = ()
-    switches: ClassVar[tuple[str, ...]] = ()  # the fields that are 0 or 1; the others are counts
+    switches: ClassVar[tuple[str, ...]] = ()  # the fields that may be 0
 
     @classmethod
     @abc.abstractmethod

@@ -4,6 +4,7 @@ import abc
 import ctypes
 import os
 import threading
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable
@@ -18,6 +19,7 @@ from ternq_iree.runtime import detect
 from ternq_iree.runtime.memory import ALIGNMENT, aligned_empty, immutable_owner
 
 _DRIVERS = {CUDA: "cuda", VULKAN: "vulkan"}
+_NUDGE_SECONDS = 1e-5
 _STAGING_BYTES = 16 << 20
 _MAX_THREADS = 64  # of IREE's task system
 
@@ -163,12 +165,15 @@ class GpuBackend(Backend):
         present = detect.require(target)
         if target == CUDA:  # with these, a command buffer that names its buffers becomes a graph
             rt.flags.parse_flags("--cuda_use_streams=false", "--cuda_async_allocations=false", "--cuda_tracing=0")
+        else:  # on NVIDIA a barrier costs a microsecond less on the graphics queue
+            rt.flags.parse_flags("--vulkan_dedicated_compute_queue=false")
         try:
             driver = rt._binding.create_hal_driver(_DRIVERS[target])
             self._device = _kept_for_ever(driver.create_device(driver.query_available_devices()[present.index]))
         except (RuntimeError, ValueError) as error:
             raise TernqError(f"cannot open {present.name}: {error}; check its driver, or use target='{CPU}'") from None
         self._timeline, self._submitted = _kept_for_ever(self._device.create_semaphore(0)), 0
+        self._doorbell = _kept_for_ever(self._device.create_semaphore(0))
         self._staging = _kept_for_ever(
             self._device.allocator.allocate_buffer(
                 int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
@@ -194,10 +199,20 @@ class GpuBackend(Backend):
 
     def wait(self) -> None:
         self.hal_device()
+        last = self._submitted
         try:
-            self._timeline.wait(self._submitted)
+            while self.target == CUDA and self._timeline.query() + 1 < last:
+                self._nudge()
+            self._timeline.wait(last)
         except RuntimeError as error:
             raise TernqError(f"the {self.target} device failed: {error}") from None
+
+    def _nudge(self) -> None:
+        """IREE's CUDA queue holds back a submission that came before its predecessor was launched, until some semaphore
+        is signalled. If that were the predecessor's own, the GPU would idle for 30 to 150 us between the two."""
+        with self.lock:
+            self._doorbell.signal(self._doorbell.query() + 1)
+        time.sleep(_NUDGE_SECONDS)
 
     def _allocate(self, size: int) -> Buffer:
         allocator = self.hal_device().allocator

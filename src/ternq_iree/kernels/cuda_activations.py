@@ -1,0 +1,99 @@
+"""How a warp of the small-batch CUDA kernels copies a block of activations, and makes `mma` operands of it."""
+
+import functools
+
+from ternq_iree.kernels import cuda_isa, floats, gpu_isa
+from ternq_iree.kernels.builder import Buffer, Builder
+from ternq_iree.kernels.cuda_fragments import WARP, copy_rows, load_activation_operands
+from ternq_iree.kernels.operands import ACTIVATIONS
+from ternq_iree.kernels.problem import Matmul
+from ternq_iree.kernels.staging import CHUNK, Fragments
+from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, maximum, minimum
+
+_TOKENS = Fragments.TOKENS
+_LIMBS = {"f32": 3, "f16": 2, "bf16": 1}  # of 8 significant bits each
+
+
+class StagedActivations:
+    """One block of the records that `gpu_prepare` wrote."""
+
+    def __init__(self, problem: Matmul, columns: int):
+        self._problem, self._octets = problem, ceil_div(columns, _TOKENS)
+        self._staging = Fragments(problem.depth, problem.group)
+        self._run = self._octets * self._staging.record_words
+        self.words = problem.groups_per_block * self._run
+
+    def start_copies(self, k: Builder, shared: Buffer, at: Index, first_token: Index, block: Index) -> None:
+        count = self._problem.groups_per_block
+
+        def source(group: Index) -> Index:
+            return self._staging.record(k.tokens, first_token, block * count + group)
+
+        copy_rows(shared, at, k.bind(ACTIVATIONS), source, count, self._run, k.thread % WARP, WARP)
+
+    def operands(
+        self, k: Builder, shared: Buffer, at: Index, first_token: Index, group: int, octet: int
+    ) -> tuple[list[Value], list[Value]]:
+        """The `b` registers of a group, and the scales of the lane's two columns of sums."""
+        record = at + group * self._run + octet * self._staging.record_words
+        scales = record + self._staging.scale_offset
+        if self._problem.experts:  # the one token fills every column
+            b = load_activation_operands(k, self._staging, shared, record, first_token % _TOKENS)
+            return b, [shared.load(scales + first_token % _TOKENS).bitcast(F32)] * 2
+        b = load_activation_operands(k, self._staging, shared, record, k.thread % _TOKENS)
+        return b, shared.load(scales + k.thread % 4 * 2, 2).bitcast(F32).lanes()
+
+
+class RawActivations:
+    """One block of x itself, or of its rotation."""
+
+    def __init__(self, problem: Matmul, columns: int):
+        self._problem, self._columns = problem, columns
+        self._dtype = "f32" if problem.rotated else problem.input
+        self._quad_words = 4 if self._dtype == "f32" else 2
+        self._row_words = problem.format.block // 4 * self._quad_words
+        self._pitch = self._row_words + 4 * self._quad_words  # puts neighbouring tokens in other banks
+        self.words = columns * self._pitch
+
+    def start_copies(self, k: Builder, shared: Buffer, at: Index, first_token: Index, block: Index) -> None:
+        def source(column: Index) -> Index:
+            return (minimum(first_token + column, k.tokens - 1) * self._problem.blocks + block) * self._row_words
+
+        lane, x = k.thread % WARP, k.bind(ACTIVATIONS)
+        copy_rows(shared, at, x, source, self._columns, self._row_words, lane, WARP, self._pitch)
+
+    def _quads(self, k: Builder, shared: Buffer, at: Index, group: int, octet: int) -> list[list[Value]]:
+        """The lane's four float32 activations of each chunk."""
+        size, lane = self._problem.group, k.thread % WARP
+        row = at + minimum(lane // 4 + octet * _TOKENS, self._columns - 1) * self._pitch + lane % 4 * self._quad_words
+        firsts = range(group * size, (group + 1) * size, CHUNK)
+        loaded = [shared.load(row + first // 4 * self._quad_words, self._quad_words).lanes() for first in firsts]
+        if self._dtype == "f32":
+            return [[word.bitcast(F32) for word in words] for words in loaded]
+        return [[floats.widen(k.device, w >> s, self._dtype) for w in words for s in (0, 16)] for words in loaded]
+
+    def limbs(self, k: Builder, shared: Buffer, at: Index, group: int, octet: int) -> list[list[Value]]:
+        """The `b` registers of bfloat16 numbers that add up to a group's activations exactly, the smallest first."""
+        values, limbs = [value for quad in self._quads(k, shared, at, group, octet) for value in quad], []
+        for _ in range(_LIMBS[self._dtype]):
+            bits = [value.bitcast(I32) for value in values]
+            firsts = [quad + half for quad in range(0, len(bits), 4) for half in (0, 1)]
+            limbs.append([gpu_isa.permute_bytes(bits[first], bits[first + 2], 0x7632) for first in firsts])
+            values = [value - (word & 0xFFFF0000).bitcast(F32) for value, word in zip(values, bits, strict=True)]
+        return limbs[::-1]
+
+    def operands(
+        self, k: Builder, shared: Buffer, at: Index, first_token: Index, group: int, octet: int
+    ) -> tuple[list[Value], list[Value]]:
+        """As `StagedActivations.operands`, to the bit."""
+        lane, quads = k.thread % WARP, self._quads(k, shared, at, group, octet)
+        # The four lanes of a token hold its whole group between them.
+        peaks = [functools.reduce(cuda_isa.larger_magnitude, quad) for quad in zip(*quads, strict=True)]
+        peak = functools.reduce(cuda_isa.larger_magnitude, peaks).bitcast(I32)
+        for distance in (1, 2):
+            peak = maximum(peak, cuda_isa.from_lane(peak, lane ^ distance))
+        factor, scale = floats.int8_scaling(k.device, peak)
+        b = [gpu_isa.pack_bytes(k.device, [floats.round_to_bytes(k.device, v * factor) for v in q]) for q in quads]
+        if self._columns == 1:
+            return b, [scale, scale]
+        return b, [cuda_isa.from_lane(scale.bitcast(I32), lane % 4 * 8 + 4 * side).bitcast(F32) for side in (0, 1)]
