@@ -68,7 +68,7 @@ class Peer:
             if not self.summary:
                 raise TernqError(f"llama.cpp in {folder} has no vector kernels, so it is no fair peer; build it here")
 
-    def time_matmul(self, workload: Workload, tokens: int, budget: float = 1.0) -> Timing | None:
+    def time_matmul(self, workload: Workload, tokens: int, budget: float) -> Timing | None:
         """In the fastest of its weight layouts. None if it lacks the format."""
         name = workload.weights.format
         if name not in _KNOWN_FORMATS or workload.weights._rotation:
@@ -88,7 +88,7 @@ class Peer:
 
     def _time(self, workload: Workload, tokens: int, buffer_type: int, budget: float) -> Timing | None:
         ggml, (rows, depth) = self._ggml, workload.weights.shape
-        type_id, length = FORMATS[workload.weights.format].gguf_type, workload.chain_length(tokens, self._on_gpu)
+        type_id, length = FORMATS[workload.weights.format].gguf_type, workload.chain_length(tokens)
         with contextlib.ExitStack() as cleanup:
             stored, working = (ggml.ggml_init(_InitParams(4 << 20, None, True)) for _ in range(2))
             cleanup.callback(ggml.ggml_free, stored)

@@ -1,12 +1,15 @@
 """Times our matmul, activation rounding included, in a chain where each one waits for the one before."""
 
 import dataclasses
+import multiprocessing
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from ternq_iree.bench.workload import Workload
@@ -15,9 +18,10 @@ from ternq_iree.frontend.compiled import Compiled
 from ternq_iree.frontend.explanation import Step
 from ternq_iree.frontend.ops import matmul
 from ternq_iree.options import Options
-from ternq_iree.runtime.backends import backend_for
+from ternq_iree.runtime.backends import backend_for, usable_cores
 
 _ERROR_BOUNDS = {"int8": 1e-2, "exact": 1e-5}
+_MOST_WORKERS = 16  # each opens the device
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,10 @@ def median_seconds(submit: Callable[[], object], wait: Callable[[], object], bud
         wait()
         return (time.perf_counter() - start) / count
 
-    sample(2)
     estimate = sample(1)
+    if estimate < 1:  # the next calls may still record a graph
+        sample(2)
+        estimate = sample(1)
     count = max(1, min(16, int(budget / 5 / estimate)))
     return statistics.median(sample(count) for _ in range(max(3, min(15, int(budget / estimate / count)))))
 
@@ -53,10 +59,10 @@ def chain(precision: str, options: Options, threads: int | None) -> Compiled:
 
 
 def time_matmul(
-    workload: Workload, tokens: int, precision: str, options: Options, threads: int | None = None, budget: float = 1.0
+    workload: Workload, tokens: int, precision: str, options: Options, threads: int | None, budget: float
 ) -> Timing:
     """Raises if the result is wrong."""
-    function, length = chain(precision, options, threads), workload.chain_length(tokens, not options.device.is_cpu)
+    function, length = chain(precision, options, threads), workload.chain_length(tokens)
     program, arguments = function._program(
         [function.device_put(workload.activations(tokens))] * length, workload.copies
     )
@@ -66,3 +72,20 @@ def time_matmul(
     if not error <= _ERROR_BOUNDS[precision] * (1 if results[-1].size >= 1000 else 3):
         raise TernqError(f"{step.kernel} {step.tiling} is off by {error:.1e} on {workload.weights}; please report it")
     return Timing(seconds / length * 1e6, error, step)
+
+
+def precompile(cases: Sequence[tuple[Workload, int, str, Options]]) -> None:
+    """All cores fill the compile cache and the driver's for these arguments of `time_matmul`, ahead of any timing."""
+    jobs = []
+    for workload, tokens, precision, options in cases:
+        weights = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), workload.weights)
+        xs = [jax.ShapeDtypeStruct((tokens, workload.weights.shape[1]), np.float32)] * workload.chain_length(tokens)
+        jobs.append((precision, options, xs, [weights] * workload.copy_count))
+    workers = min(usable_cores(), _MOST_WORKERS, len(jobs) // 2)
+    if workers > 1:
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+            list(pool.map(_build, *zip(*jobs, strict=True)))
+
+
+def _build(precision: str, options: Options, xs: list[Any], weights: list[Any]) -> None:
+    chain(precision, options, 1)._program(xs, weights)[0].load()

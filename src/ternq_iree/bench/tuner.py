@@ -1,24 +1,20 @@
 """Measures candidate tilings on the present device, checks each one's result, and keeps the fastest."""
 
 import dataclasses
-import multiprocessing
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
-from ternq_iree.bench.timing import chain, time_matmul
+from ternq_iree.bench.timing import precompile, time_matmul
 from ternq_iree.bench.workload import Workload
 from ternq_iree.devices import Device
 from ternq_iree.formats import FORMATS
 from ternq_iree.kernels import choice
 from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul, Schedule
 from ternq_iree.options import Options
-from ternq_iree.runtime.backends import usable_cores
 from ternq_iree.tuning import Entry, Tuning
 
 
@@ -54,9 +50,8 @@ def trials(
 def measure(
     planned: Sequence[Trial], device: Device, threads: int | None, report: Callable[[Trial, float], None]
 ) -> dict[Trial, float]:
-    """Microseconds for each trial. All cores first fill the compile cache and the driver's, then one process times."""
-    with ProcessPoolExecutor(min(usable_cores(), 16), multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(_build, *zip(*(_build_arguments(trial, device) for trial in planned), strict=True)))
+    """Microseconds for each trial."""
+    precompile([(t.workload, t.problem.batch, t.problem.precision, t.options(device)) for t in planned])
     times = {}
     for trial in planned:
         problem, budget = trial.problem, 0.3 if device.is_cpu else 0.015
@@ -79,15 +74,3 @@ def fastest(times: dict[Trial, float]) -> list[Trial]:
 
     winners = [trial for teams in best.values() for trial in min(teams.values(), key=cost).values()]
     return sorted(winners, key=lambda t: (t.problem.format.name, t.problem.rows, t.problem.depth, t.problem.batch))
-
-
-def _build_arguments(trial: Trial, device: Device) -> tuple[Any, ...]:
-    workload, problem = trial.workload, trial.problem
-    weights = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), workload.weights)
-    x = jax.ShapeDtypeStruct((problem.batch, problem.depth), np.float32)
-    xs = [x] * workload.chain_length(problem.batch, not device.is_cpu)
-    return problem.precision, trial.options(device), xs, [weights] * workload.copy_count
-
-
-def _build(precision: str, options: Options, xs: list[Any], weights: list[Any]) -> None:
-    chain(precision, options, 1)._program(xs, weights)[0].load()

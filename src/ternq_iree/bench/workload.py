@@ -1,6 +1,8 @@
 """Random operands for timing one matmul, in enough copies that no cache holds the weights."""
 
 import functools
+import os
+import platform
 from dataclasses import dataclass
 
 import jax
@@ -11,7 +13,8 @@ from ternq_iree.array import QuantizedArray, from_bytes
 from ternq_iree.formats import Format, Scale
 from ternq_iree.runtime.memory import aligned_empty
 
-ROTATION_BYTES = 160_000_000  # three times an H100's L2, and more than most CPUs' L3
+_LEAST_ROTATION_BYTES = 160_000_000  # three times an H100's L2
+_SC_LEVEL3_CACHE_SIZE = 194  # glibc's
 _MOST_COPIES = 96
 _CHECKED_ROWS = 1024
 
@@ -33,10 +36,20 @@ def random_weights(fmt: Format, rows: int, depth: int) -> QuantizedArray:
 @dataclass(frozen=True, eq=False)
 class Workload:
     weights: QuantizedArray
+    on_gpu: bool
 
     @property
+    def _rotation_bytes(self) -> int:
+        asks_system = not self.on_gpu and platform.libc_ver()[0] == "glibc"
+        return max(_LEAST_ROTATION_BYTES, 2 * os.sysconf(_SC_LEVEL3_CACHE_SIZE) if asks_system else 0)
+
+    @functools.cached_property
     def copy_count(self) -> int:
-        return min(max(2, -(-ROTATION_BYTES // self.weights.nbytes)), _MOST_COPIES)
+        return min(max(2, -(-self._rotation_bytes // self.weights.nbytes)), _MOST_COPIES)
+
+    @property
+    def fits_in_cache(self) -> bool:
+        return self.copy_count * self.weights.nbytes < self._rotation_bytes
 
     @functools.cached_property
     def copies(self) -> list[QuantizedArray]:
@@ -47,9 +60,11 @@ class Workload:
 
         return [jax.tree.map(copy, self.weights) for _ in range(self.copy_count)]
 
-    def chain_length(self, tokens: int, on_gpu: bool) -> int:
+    def chain_length(self, tokens: int) -> int:
         """The matmuls in one timed call. A GPU needs dozens of short ones to hide the cost of the call."""
-        return self.copy_count * (-(-48 // self.copy_count) if on_gpu and tokens <= 64 else 1)
+        if tokens > 64:  # bound by arithmetic, and too slow to go through a server's L3 twice
+            return min(self.copy_count, max(2, -(-_LEAST_ROTATION_BYTES // self.weights.nbytes)))
+        return self.copy_count * (-(-48 // self.copy_count) if self.on_gpu else 1)
 
     def activations(self, tokens: int) -> np.ndarray:
         return np.random.default_rng(1).standard_normal((tokens, self.weights.shape[1]), np.float32)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ternq_iree.array import QuantizedArray
 from ternq_iree.bench.workload import Workload, random_weights
-from ternq_iree.devices import TARGETS
+from ternq_iree.devices import TARGETS, Device
 from ternq_iree.errors import TernqError
 from ternq_iree.files import load
 from ternq_iree.formats import format_named
@@ -27,12 +27,12 @@ def add_workloads(parser: argparse.ArgumentParser, tokens: list[int]) -> None:
     parser.add_argument("--threads", type=positive, help="CPU cores (all)")
 
 
-def workloads(options: argparse.Namespace) -> Iterator[Workload]:
+def workloads(options: argparse.Namespace, device: Device) -> Iterator[Workload]:
     if options.model is None:
         for fmt in map(format_named, options.format or ["q1_0"]):
             for rows, depth in options.shape or [(17408, 5120)]:
                 fmt.check_depth(depth)
-                yield Workload(random_weights(fmt, rows, depth))
+                yield Workload(random_weights(fmt, rows, depth), not device.is_cpu)
         return
     if options.shape or options.format:
         raise TernqError("a model file has its own shapes and formats; give it or --shape and --format, not both")
@@ -40,7 +40,7 @@ def workloads(options: argparse.Namespace) -> Iterator[Workload]:
     for weights in load(options.model).values():
         if isinstance(weights, QuantizedArray) and weights.ndim == 2 and (weights.format, weights.shape) not in seen:
             seen.add((weights.format, weights.shape))
-            yield Workload(weights)
+            yield Workload(weights, not device.is_cpu)
     if not seen:
         raise TernqError(f"{options.model} holds no packed matrix; `ternq-iree inspect` lists its tensors")
 

@@ -1,14 +1,14 @@
 """`ternq-iree bench`: time matmuls, check their results, and compare with the memory limit and llama.cpp."""
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 from typing import Any
 
 from ternq_iree.bench import bandwidth
 from ternq_iree.bench.peer import Peer
-from ternq_iree.bench.timing import time_matmul
-from ternq_iree.bench.workload import ROTATION_BYTES
+from ternq_iree.bench.timing import precompile, time_matmul
 from ternq_iree.cli import arguments
 from ternq_iree.options import Options
 from ternq_iree.runtime import detect
@@ -30,26 +30,27 @@ def run(options: argparse.Namespace) -> None:
     detect.require_able_to_run(device)
     settings, threads = Options(device, tuning_with(options.tuning), options.kernel), options.threads or usable_cores()
     peer = options.llama_cpp and Peer(options.llama_cpp, not device.is_cpu, threads)
-    results: list[dict[str, Any]] = []
-    for workload in arguments.workloads(options):
-        for tokens in options.tokens:
-            ours = time_matmul(workload, tokens, options.precision, settings, threads)
-            theirs = peer and peer.time_matmul(workload, tokens)
-            assert ours.step is not None
-            results.append(
-                {
-                    "format": workload.weights.format,
-                    "shape": workload.weights.shape,
-                    "tokens": tokens,
-                    "kernel": ours.step.kernel,
-                    "microseconds": ours.microseconds,
-                    "bytes_per_second": workload.weights.nbytes / ours.microseconds * 1e6,
-                    "error": ours.error,
-                    "fits_in_cache": workload.copy_count * workload.weights.nbytes < ROTATION_BYTES,
-                    "llama_cpp_microseconds": theirs and theirs.microseconds,
-                    "llama_cpp_error": theirs and theirs.error,
-                }
-            )
+    cases = list(itertools.product(arguments.workloads(options, device), options.tokens))
+    precompile([(*case, options.precision, settings) for case in cases])
+    budget, results = 1.0 if device.is_cpu else 0.1, []
+    for workload, tokens in cases:
+        ours = time_matmul(workload, tokens, options.precision, settings, threads, budget)
+        theirs = peer and peer.time_matmul(workload, tokens, budget)
+        assert ours.step is not None
+        results.append(
+            {
+                "format": workload.weights.format,
+                "shape": workload.weights.shape,
+                "tokens": tokens,
+                "kernel": ours.step.kernel,
+                "microseconds": ours.microseconds,
+                "bytes_per_second": workload.weights.nbytes / ours.microseconds * 1e6,
+                "error": ours.error,
+                "fits_in_cache": workload.fits_in_cache,
+                "llama_cpp_microseconds": theirs and theirs.microseconds,
+                "llama_cpp_error": theirs and theirs.error,
+            }
+        )
     report = {
         "device": detect.require(device.target).name,
         "target": device.target,

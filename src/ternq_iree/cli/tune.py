@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> None:
         raise TernqError(f"cannot write {options.output}: its folder is missing or read-only")
     planned = [
         trial
-        for workload in arguments.workloads(options)
+        for workload in arguments.workloads(options, device)
         for tokens in options.tokens
         for trial in tuner.trials(workload, tokens, options.precision, device, options.kernel)
     ]

@@ -62,9 +62,9 @@ def preferred_family(problem: Matmul, device: Device) -> type[Schedule]:
 
 def contenders(problem: Matmul, device: Device) -> list[type[Schedule]]:
     """The families worth measuring: those preferred at a batch size nearby, and their close seconds."""
-    sizes = [problem.batch] if problem.batch <= INVARIANT_TOKENS else [problem.batch // 2, problem.batch * 3]
+    sizes = [problem.batch] if problem.batch <= INVARIANT_TOKENS else [problem.batch // 2, problem.batch * 2]
     kinds = [preferred_family(dataclasses.replace(problem, tokens=tokens), device) for tokens in sizes]
-    kinds += [CpuDot] * (CpuLookUp in kinds) + [CudaTiled] * (CudaWgmma in kinds)
+    kinds += [CpuDot] * (CpuLookUp in kinds)
     return list(dict.fromkeys(kinds))
 
 

@@ -61,11 +61,13 @@ class _SplitDepth(Schedule):
         return ceil_div(problem.blocks, ceil_div(problem.blocks, most))
 
     @classmethod
-    def _shapes(cls, problem: Matmul, device: Device) -> Iterator[tuple[int, int, int]]:
-        """Tiles, warps and stages."""
-        tiles = {cls._even_tiles(problem, device, most) for most in (3, 9)}
-        warps = {cls._even_warps(problem, most) for most in (4, 8, 16)}
-        return itertools.product(sorted(tiles), sorted(warps), (2, 3))
+    def _shapes(cls, problem: Matmul, device: Device) -> Iterator[tuple[int, int, int, int]]:
+        """Tiles, warps, stages and bulk. Many tiles in many warps spill, and a third stage helps only few tiles."""
+        tile_counts = sorted({cls._even_tiles(problem, device, most) for most in (3, 9)})
+        for tiles, most in itertools.product(tile_counts, (4, 8, 16)):
+            if tiles * most <= 72:
+                for stages, bulk in [(2, 0), (2, 2)] + [(3, 0)] * (len(tile_counts) == 1):
+                    yield tiles, cls._even_warps(problem, most), stages, bulk
 
     def _fitted(self, problem: Matmul, device: Device) -> Self:
         """With fewer stages, and then fewer tiles, where shared memory asks for it."""
@@ -221,17 +223,17 @@ class CudaMma(_SplitDepth):
         """As measured on the H100. Long blocks and many tokens leave registers for few tiles."""
         roomy = problem.batch <= 24 and problem.format.radix != 3
         tiles = cls._even_tiles(problem, device, 9 if roomy else 3)
-        if problem.tiles <= 3 * device.units and problem.batch <= 16:
-            warps = 16
-        else:
-            warps = 4 if problem.format.block > 128 or problem.batch > 24 else 8
-        fused = problem.batch <= 4 and problem.depth <= problem.rows and (roomy or problem.tiles <= 3 * device.units)
+        narrow = problem.tiles <= 3 * device.units
+        warps = (16 if narrow else 8) // (2 if problem.format.block > 128 or problem.batch > 24 else 1)
+        fused = problem.batch <= 4 and problem.depth <= problem.rows and (roomy or narrow)
         return cls(tiles, cls._even_warps(problem, warps), 4, 2, 0, int(fused))._fitted(problem, device)
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
-        for tiles, warps, stages in cls._shapes(problem, device):
-            for bulk, fused in itertools.product((0, 2) if stages == 2 else (0,), range(1 + (problem.batch <= 8))):
+        for tiles, warps, stages, bulk in cls._shapes(problem, device):
+            # Each further wave of workgroups would round the activations again.
+            may_fuse = problem.batch <= _TOKENS and tiles == cls._even_tiles(problem, device, 9)
+            for fused in range(1 + may_fuse):
                 yield cls(tiles, warps, 4, stages, bulk, fused)._fitted(problem, device)
 
     def adapted(self, problem: Matmul) -> Self:
@@ -289,8 +291,8 @@ class CudaMmaFloat(_SplitDepth):
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
-        for (tiles, warps, stages), octets in itertools.product(cls._shapes(problem, device), (1, 2)):
-            yield cls(tiles, warps, octets, stages, 0)._fitted(problem, device)
+        for (tiles, warps, stages, bulk), octets in itertools.product(cls._shapes(problem, device), (1, 2)):
+            yield cls(tiles, warps, octets, stages, bulk)._fitted(problem, device)
 
     def staging(self, problem: Matmul) -> Floats | None:
         return Floats(problem.depth, problem.group) if problem.rotated else None

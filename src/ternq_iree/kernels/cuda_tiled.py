@@ -182,22 +182,26 @@ class CudaWgmma(_Tiled):
         return octets + (octets % 2 if octets > 3 else 0)
 
     @classmethod
-    def default(cls, problem: Matmul, device: Device) -> Self:
-        """The tile that finishes soonest, by a cost that fits the H100: waves, times the work in a workgroup."""
+    def _tiles_by_cost(cls, problem: Matmul, device: Device) -> list[tuple[int, int]]:
+        """Warps and octets, by a cost that fits the H100: the waves, times a workgroup's work with its overheads."""
 
         def cost(tile: tuple[int, int]) -> int:
             warps, octets = tile
             groups = ceil_div(problem.tiles, warps) * ceil_div(problem.batch, octets * _TOKENS)
             return ceil_div(groups, device.units) * (warps + 3) * (octets + 3)
 
-        warps, octets = min(((w, cls._octets(problem, most)) for w in (12, 8, 4) for most in (128, 64, 32)), key=cost)
+        tiles = ((warps, cls._octets(problem, most)) for warps in (12, 8, 4) for most in (128, 64, 32, 16))
+        return sorted(dict.fromkeys(tiles), key=cost)
+
+    @classmethod
+    def default(cls, problem: Matmul, device: Device) -> Self:
+        warps, octets = cls._tiles_by_cost(problem, device)[0]
         return cls._fitted(problem, device, warps, 1, octets, 256)
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
-        for warps, most, depth in itertools.product((4, 8, 12, 16), (32, 64, 128), (128, 256, 512)):
-            if warps * most <= 12 * 128 and problem.batch <= 16 * most:
-                yield cls._fitted(problem, device, warps, 1, cls._octets(problem, most), depth)
+        for (warps, octets), depth in itertools.product(cls._tiles_by_cost(problem, device)[:3], (128, 256, 512)):
+            yield cls._fitted(problem, device, warps, 1, octets, depth)
 
     def misfit(self, problem: Matmul, device: Device) -> str | None:
         if self.warps % 4 or self.tiles != 1 or (self.octets > 3 and self.octets % 2):
