@@ -19,6 +19,7 @@ from ternq_iree.passes import (
     verify,
     weights_to_parameters,
 )
+from ternq_iree.passes.rewriting import walk
 
 # A step is one of our passes, or a pipeline of MLIR's own.
 STEPS: dict[str, Callable[[Any, Options], None] | str] = {
@@ -55,9 +56,13 @@ def steps_through(last: str) -> list[str]:
 def parse(source: str | bytes, name: str = "") -> Any:
     """`name` is the file's, for the locations in messages."""
     try:
-        return ir.Operation.parse(source, source_name=name).operation if name else ir.Module.parse(source).operation
+        module = ir.Module.parse(source).operation
     except ir.MLIRError as error:
-        raise TernqError(str(error)) from None
+        raise TernqError(f"{name}: {error}" if name else str(error)) from None
+    for op in walk(module) if name else ():  # MLIR's parser for modules takes no name
+        if isinstance(place := op.location, ir.FileLineColLoc) and place.filename == "-":
+            op.location = ir.Location.file(name, place.start_line, place.start_col)
+    return module
 
 
 def run_steps(module: Any, names: Sequence[str], options: Options) -> None:

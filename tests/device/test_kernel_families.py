@@ -25,6 +25,7 @@ CPU_LEVELS = sorted(require("llvm-cpu").runs)  # tests/compiler compiles the oth
         ("cuda", "sm_75", "gpu-dot"),
         ("cuda", "sm_80", "cuda-mma"),
         ("cuda", "sm_80", "cuda-tiled"),
+        ("cuda", "sm_75", "gpu-float"),
         ("cuda", "sm_86", "cuda-tiled"),
         ("cuda", "sm_90", "cuda-wgmma"),
     ],
