@@ -53,7 +53,7 @@ class _Lowering:
     def decode(self, op: Any) -> Any:
         weight, *ids = op.operands
         type = WeightType.of(weight)
-        take = Take(type.format, *type.shape[-2:], count=shape_of(op.result.type)[0], has_ids=bool(ids))
+        take = Take(type.format, type.shape[-2], type.shape[-1], count=shape_of(op.result.type)[0], has_ids=bool(ids))
         operands = [*weight.owner.operands, *ids]
         return self._dispatch(take, lambda: take.kernel(self._device), operands, op.result.type, *ids)
 

@@ -29,7 +29,7 @@ def random_weights(fmt: Format, rows: int, depth: int) -> QuantizedArray:
         codes = rng.integers(0, 3 if fmt.radix == 4 else fmt.radix, (distinct, len(fmt.planes), fmt.block), np.uint8)
         scales = rng.uniform(0.01, 0.03, codes.shape[:2]) if fmt.scale is Scale.BLOCK else None
         blocks = codec.pack_blocks(fmt, codes, scales)
-    trailer = np.float32([0.02, *[0] * 7]).view(np.uint8)[: fmt.trailer_bytes]
+    trailer = np.array([0.02, *[0] * 7], np.float32).view(np.uint8)[: fmt.trailer_bytes]
     return from_bytes(np.append(blocks[rng.integers(0, distinct, count)], trailer), fmt.name, (rows, depth))
 
 

@@ -31,7 +31,7 @@ def run(options: argparse.Namespace) -> None:
     settings, threads = Options(device, tuning_with(options.tuning), options.kernel), options.threads or usable_cores()
     peer = options.llama_cpp and Peer(options.llama_cpp, not device.is_cpu, threads)
     cases = list(itertools.product(arguments.workloads(options, device), options.tokens))
-    precompile([(*case, options.precision, settings) for case in cases])
+    precompile([(workload, tokens, options.precision, settings) for workload, tokens in cases])
     budget, results = 1.0 if device.is_cpu else 0.1, []
     for workload, tokens in cases:
         ours = time_matmul(workload, tokens, options.precision, settings, threads, budget)

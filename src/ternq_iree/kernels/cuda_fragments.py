@@ -35,6 +35,7 @@ def copy_rows(
     """Start copying `rows` runs of `words` words, by a `team` of threads of which this is one `member`."""
     per_row, pitch = words // _COPY_WORDS, pitch or words
     for first in range(0, rows * per_row, team):
+        row: Index
         if first // per_row == (min(first + team, rows * per_row) - 1) // per_row:
             row, piece = first // per_row, member + first % per_row
         elif team % per_row == 0:

@@ -34,7 +34,7 @@ _Multiplier = Callable[[Cell], list[tuple[Value, Value]]]
 @dataclass(frozen=True)
 class _SplitDepth(Schedule):
     ordering_fields: ClassVar = ("warps",)
-    switches: ClassVar = ("bulk",)
+    switches: ClassVar[tuple[str, ...]] = ("bulk",)
 
     tiles: int  # row tiles in a workgroup
     warps: int

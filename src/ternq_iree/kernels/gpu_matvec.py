@@ -58,7 +58,7 @@ class _MatVec(Schedule):
     unroll: int  # 1: a block's digits are unrolled, which takes longer to compile
 
     ordering_fields: ClassVar = ("splits",)
-    switches: ClassVar = ("unroll",)
+    switches: ClassVar[tuple[str, ...]] = ("unroll",)
 
     @property
     def threads(self) -> int:

@@ -3,7 +3,7 @@
 from ternq_iree.kernels import floats
 from ternq_iree.kernels.builder import Builder, when
 from ternq_iree.kernels.problem import Matmul
-from ternq_iree.kernels.values import F32, I16, Index, Value, minimum, select
+from ternq_iree.kernels.values import F32, I16, Index, Value, as_value, minimum, select
 
 ACTIVATIONS, CODES, SCALES, IDS = range(4)
 
@@ -59,7 +59,7 @@ class Operands:
         if problem.output != "f32":
             value = floats.narrow(self._device, value, problem.output)
         at, whole = slot * problem.rows + row, problem.rows - problem.rows % lanes
-        with when(slot < self.slots):
+        with when(as_value(slot) < self.slots):
             if self._device.is_cpu or problem.rows % lanes == 0:
                 with when(row < whole):
                     self._result.store(at, value)

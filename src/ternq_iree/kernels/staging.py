@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ternq_iree.kernels.values import Index, ceil_div
 
@@ -24,7 +24,8 @@ class Staging(abc.ABC):
         return self.group // CHUNK
 
     @abc.abstractmethod
-    def words(self, tokens: Index) -> Index: ...
+    def words(self, tokens: Any) -> Any:
+        """A number for a number of tokens, and a kernel's value for a value."""
 
 
 class Floats(Staging):
@@ -32,7 +33,7 @@ class Floats(Staging):
 
     name = "float32"
 
-    def words(self, tokens: Index) -> Index:
+    def words(self, tokens: Any) -> Any:
         return tokens * self.depth
 
 
@@ -52,7 +53,7 @@ class Rows(Staging):
     def record(self, token: Index, group: Index) -> Index:
         return token * (self.groups * self.record_words) + group * self.record_words
 
-    def words(self, tokens: Index) -> Index:
+    def words(self, tokens: Any) -> Any:
         return self.record(tokens, 0)
 
 
@@ -85,7 +86,7 @@ class Columns(Staging):
     def chunk(self, token: Index, group: Index, chunk: Index) -> Index:
         return (token * ((self.chunks + 1) * self.groups) + group + chunk * self.groups) * 4
 
-    def words(self, tokens: Index) -> Index:
+    def words(self, tokens: Any) -> Any:
         return self.chunk(tokens, 0, 0)
 
 
@@ -110,5 +111,5 @@ class Fragments(Staging):
     def record(self, tokens: Index, token: Index, group: Index) -> Index:
         return (group * ceil_div(tokens, self.TOKENS) + token // self.TOKENS) * self.record_words
 
-    def words(self, tokens: Index) -> Index:
+    def words(self, tokens: Any) -> Any:
         return self.record(tokens, self.SLACK_RECORDS * self.TOKENS, self.groups)
