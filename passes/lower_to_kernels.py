@@ -48,7 +48,9 @@ class _Lowering:
         as_it_is = staging is None or (isinstance(staging, Floats) and problem.input == "f32" and not problem.rotated)
         activations = x if staging is None or as_it_is else self._stage(x, staging)
         operands = [activations, *weight.owner.operands, *ids]
-        return self._dispatch((problem, schedule), lambda: schedule.kernel(problem), operands, op.result.type, x)
+        return self._dispatch(
+            (problem, schedule), lambda: schedule.kernel(problem, self._device), operands, op.result.type, x
+        )
 
     def decode(self, op: Any) -> Any:
         weight, *ids = op.operands

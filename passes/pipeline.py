@@ -9,6 +9,7 @@ from ternq_iree.errors import TernqError
 from ternq_iree.options import Options
 from ternq_iree.passes import (
     bind_abi,
+    conform_spirv,
     expand_rotations,
     fold_dequantize,
     lower_to_kernels,
@@ -34,9 +35,10 @@ STEPS: dict[str, Callable[[Any, Options], None] | str] = {
     "ternq-weights-to-parameters": weights_to_parameters.run,
     "ternq-lower-stablehlo": "iree-stablehlo-input-transformation-pipeline",
     "ternq-bind-abi": bind_abi.run,
+    "ternq-conform-spirv": conform_spirv.run,  # after IREE has generated the kernels' code
     "ternq-replay": replay.run,  # after IREE has compiled the rest down to its HAL dialect
 }
-BEFORE_IREE = list(STEPS)[:-1]
+BEFORE_IREE = list(STEPS)[:-2]
 
 # A stage is the IR after a step.
 STAGES = {

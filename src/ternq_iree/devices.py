@@ -1,12 +1,13 @@
 """What the compiler knows of each device, as rows of data. Nothing here looks at the machine: see `runtime.detect`."""
 
-import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ternq_iree.errors import TernqError
 
-CPU, CUDA, VULKAN = "llvm-cpu", "cuda", "vulkan-spirv"
-TARGETS = (CPU, CUDA, VULKAN)
+TARGETS = CPU, CUDA, VULKAN, METAL, ROCM = "llvm-cpu", "cuda", "vulkan-spirv", "metal-spirv", "rocm"
+DRIVERS = {CUDA: "cuda", VULKAN: "vulkan", METAL: "metal", ROCM: "hip"}  # IREE's names
+_NVIDIA, _AMD, _INTEL, _QUALCOMM, _ARM, _MESA = 0x10DE, 0x1002, 0x8086, 0x5143, 0x13B5, 0x10005
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,16 @@ class Device:
     vector_registers: int = 0
 
     # GPUs
+    vendor: int = 0  # as Vulkan reports it; 0 for any
+    models: range = range(0)  # the PCI ids that the row is for, if not all the vendor's
     subgroup: int = 0  # 0 where it is not known, and nothing may depend on it
+    matrix_shape: tuple[int, ...] = ()  # tokens, rows and depth of a cooperative matrix, WMMA or MFMA
     shared_bytes: int = 0
     max_threads: int = 0
     max_groups: tuple[int, int] = (2**31 - 1, 2**31 - 1)  # along x, and along y or z
     units: int = 0  # multiprocessors of a typical card, for sizing grids
-    columns: int = 8  # the most tokens that a mat-vec's thread takes at once
+    columns: int = 16  # the most tokens that a mat-vec's thread takes at once
+    float_rows: tuple[int, ...] = ()  # for 1, 2, ... tokens: the rows of a 32-thread workgroup in the float mat-vec
     capability: int = 0  # CUDA's compute capability, times ten
     buffer_addresses: bool = False  # Vulkan kernels take pointers, which dispatch sooner than descriptors
 
@@ -40,7 +45,12 @@ class Device:
 
     @property
     def is_spirv(self) -> bool:
-        return self.target == VULKAN
+        return self.target in (VULKAN, METAL)
+
+    @property
+    def converts_bytes(self) -> bool:
+        """Whether turning a byte into a float is as fast as a multiply-add."""
+        return not self.is_cpu and self.vendor != _NVIDIA
 
     @property
     def converts_float16(self) -> bool:
@@ -75,6 +85,7 @@ def _cuda(capability: int, summary: str, shared_kib: int, units: int) -> Device:
         measured=capability == 90,
         dot="dp4a",
         matrix=("mma", "wgmma") if capability == 90 else ("mma",) if capability >= 80 else (),
+        vendor=_NVIDIA,
         subgroup=32,
         shared_bytes=shared_kib * 1024,
         max_threads=1024,
@@ -84,14 +95,42 @@ def _cuda(capability: int, summary: str, shared_kib: int, units: int) -> Device:
     )
 
 
-# Vulkan 1.3's guaranteed limits.
+# Vulkan 1.3's guaranteed limits, and what rows add to them.
 _ANY_VULKAN = Device(
     VULKAN, "generic", "any Vulkan 1.3 device", shared_bytes=16384, max_threads=128, max_groups=(65535, 65535), units=16
 )
+_WITH_DOT = replace(_ANY_VULKAN, dot="OpSDot")
+_DESKTOP = replace(_WITH_DOT, shared_bytes=32768, max_threads=1024, units=40)
+_GEFORCE = replace(_DESKTOP, vendor=_NVIDIA, subgroup=32, shared_bytes=49152)
+_RADEON = replace(_DESKTOP, vendor=_AMD)
+_PHONE = replace(_WITH_DOT, shared_bytes=32768, max_threads=256, units=6)
+_LAVAPIPE = replace(_DESKTOP, vendor=_MESA, units=1, columns=2)  # wide kernels take it long to compile
+# Published for the BC-250. The same tiling gained nothing on an Intel Arc B390, so no other row has it.
+_BC_250_ROWS = (8, 8, 8, 8, 16, 8, 8, 8)
 
 
-def _vulkan(arch: str, summary: str, **differences: object) -> Device:
-    return dataclasses.replace(_ANY_VULKAN, arch=arch, summary=summary, **differences)  # type: ignore[arg-type]
+def _vulkan(like: Device, arch: str, summary: str, **differences: Any) -> Device:
+    matrix = ("cooperative",) if "matrix_shape" in differences else ()
+    return replace(like, arch=arch, summary=summary, matrix=matrix, **differences)
+
+
+def _rocm(arch: str, summary: str, units: int, dot: str = "", matrix: str = "", depth: int = 16) -> Device:
+    """A code object runs on its own chip only, so each has a row. RDNA3's WMMA is "wmma", and RDNA4's "wmma12"."""
+    return Device(
+        ROCM,
+        arch,
+        summary,
+        dot=dot,
+        matrix=(matrix,) if matrix else (),
+        vendor=_AMD,
+        subgroup=64 if arch.startswith("gfx9") else 32,
+        matrix_shape=(16, 16, depth) if matrix else (),
+        shared_bytes=65536,
+        max_threads=1024,
+        max_groups=(2**22 - 1, 65535),
+        units=units,
+        float_rows=_BC_250_ROWS if arch == "gfx1013" else (),
+    )
 
 
 # Within a target and machine, rows go from the most capable to the least: detection takes the first that fits.
@@ -112,24 +151,45 @@ DEVICES = (
     _cuda(70, "Volta: V100", 48, 80),
     _cuda(61, "Pascal: GTX 10", 48, 20),
     _vulkan(
+        _GEFORCE,
         "nvidia",
-        "NVIDIA",
+        "NVIDIA, from Turing on",
         measured=True,
-        dot="OpSDot",
-        subgroup=32,
-        shared_bytes=49152,
-        max_threads=1024,
+        matrix_shape=(16, 16, 32),
         units=132,
         buffer_addresses=True,
     ),
-    _vulkan(
-        "lavapipe", "Mesa's software device", dot="OpSDot", shared_bytes=32768, max_threads=1024, units=1, columns=2
-    ),
-    _vulkan("generic-dot", "any Vulkan 1.3 device, with integer dot products", dot="OpSDot"),
+    _vulkan(_GEFORCE, "nvidia-dot", "NVIDIA without cooperative matrices", units=20),
+    _vulkan(_RADEON, "bc-250", "AMD BC-250", models=range(0x13FE, 0x13FF), dot="", units=24, float_rows=_BC_250_ROWS),
+    _vulkan(_RADEON, "rdna1", "AMD RDNA1: RX 5000", models=range(0x7310, 0x7380), dot=""),
+    _vulkan(_RADEON, "rdna4", "AMD RDNA4", models=range(0x7550, 0x75A0), subgroup=32, matrix_shape=(16, 16, 16)),
+    _vulkan(_RADEON, "rdna3", "AMD RDNA3: RX 7000, Ryzen AI", subgroup=32, matrix_shape=(16, 16, 16), units=60),
+    _vulkan(_RADEON, "rdna2", "AMD RDNA2, and other AMD GPUs"),
+    _vulkan(_DESKTOP, "intel-arc", "Intel Arc, from Xe2 on", vendor=_INTEL, subgroup=16, matrix_shape=(8, 16, 32)),
+    _vulkan(_DESKTOP, "intel", "Intel Arc A, and other Intel GPUs", vendor=_INTEL, max_threads=256, units=16),
+    _vulkan(_PHONE, "adreno", "Qualcomm Adreno", vendor=_QUALCOMM),
+    _vulkan(_PHONE, "mali", "Arm Mali", vendor=_ARM),
+    _vulkan(_LAVAPIPE, "lavapipe-matrix", "lavapipe with cooperative matrices", subgroup=8, matrix_shape=(8, 8, 8)),
+    _vulkan(_LAVAPIPE, "lavapipe", "Mesa's software device"),
+    _vulkan(_WITH_DOT, "generic-dot", "any Vulkan 1.3 device, with integer dot products"),
     _ANY_VULKAN,
+    # A Metal kernel that needs many registers is allowed fewer than the device's 1024 threads.
+    replace(_ANY_VULKAN, target=METAL, arch="apple-m", summary="Apple M", shared_bytes=32768, max_threads=256),
+    _rocm("gfx950", "CDNA4: MI350", 256, "v_dot4c_i32_i8", "mfma", 32),
+    _rocm("gfx942", "CDNA3: MI300", 304, "v_dot4c_i32_i8", "mfma", 32),
+    _rocm("gfx90a", "CDNA2: MI200", 104, "v_dot4c_i32_i8", "mfma"),
+    _rocm("gfx1201", "RDNA4: RX 9070", 64, "v_dot4_i32_iu8", "wmma12"),
+    _rocm("gfx1200", "RDNA4: RX 9060", 32, "v_dot4_i32_iu8", "wmma12"),
+    _rocm("gfx1151", "RDNA3.5: Ryzen AI Max", 40, "v_dot4_i32_iu8", "wmma"),
+    _rocm("gfx1102", "RDNA3: RX 7600", 32, "v_dot4_i32_iu8", "wmma"),
+    _rocm("gfx1101", "RDNA3: RX 7800", 60, "v_dot4_i32_iu8", "wmma"),
+    _rocm("gfx1100", "RDNA3: RX 7900", 96, "v_dot4_i32_iu8", "wmma"),
+    _rocm("gfx1030", "RDNA2: RX 6800", 72, "v_dot4c_i32_i8"),
+    _rocm("gfx1013", "BC-250", 24),
+    _rocm("gfx1010", "RDNA1: RX 5700", 40),
 )
 
-DEFAULT_ARCH = {CUDA: "sm_80", VULKAN: "generic"}  # for a target whose device is absent
+DEFAULT_ARCH = {CUDA: "sm_80", VULKAN: "generic", METAL: "apple-m", ROCM: "gfx1100"}  # where the device is absent
 
 _ALIASES = {
     "sm_90a": "sm_90",

@@ -13,19 +13,21 @@ from ternq_iree.tuning import Entry, Tuning
 
 LAYOUTS = ["q1_0", "q2_0", "tq1_0", "dt3", "i2_s", "q8_0"]
 CPU_LEVELS = sorted(require("llvm-cpu").runs)  # tests/compiler compiles the others
+# Debian's lavapipe has no cooperative matrices, so CI runs the Vulkan tests on a newer one too.
+WITH_MATRICES = [row.arch for row in [resolve_device("vulkan-spirv", None)] if row.matrix]
 
 
 @pytest.mark.parametrize(
     ("target", "arch", "kernel"),
     [
         *(("llvm-cpu", arch, kernel) for arch in CPU_LEVELS for kernel in ("cpu-dot", "cpu-float")),
-        ("vulkan-spirv", "generic", None),
-        ("vulkan-spirv", "generic-dot", "gpu-dot"),
-        ("cuda", "sm_61", "gpu-dot"),
+        *(("vulkan-spirv", "generic", kernel) for kernel in ("gpu-float", "gpu-float-tiled")),
+        *(("vulkan-spirv", "generic-dot", kernel) for kernel in ("gpu-dot", "gpu-dot-tiled")),
+        *(("vulkan-spirv", arch, "gpu-matrix") for arch in WITH_MATRICES),
+        *(("cuda", "sm_61", kernel) for kernel in ("gpu-dot", "gpu-dot-tiled", "gpu-float", "gpu-float-tiled")),
         ("cuda", "sm_75", "gpu-dot"),
         ("cuda", "sm_80", "cuda-mma"),
         ("cuda", "sm_80", "cuda-tiled"),
-        ("cuda", "sm_75", "gpu-float"),
         ("cuda", "sm_86", "cuda-tiled"),
         ("cuda", "sm_90", "cuda-wgmma"),
     ],
@@ -39,7 +41,22 @@ def test_family_on_every_code_layout(target, arch, kernel):
     check_matmuls(cases, target=target, arch=arch, kernel=kernel)
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("q1_0", 5), ("ptq1_0", 45)])
+@pytest.mark.parametrize(
+    ("target", "arch", "kernel", "names"),
+    [
+        ("vulkan-spirv", "generic", "gpu-popcount", ["q1_0"] * 3),
+        ("vulkan-spirv", "bc-250", "gpu-float", ["q1_0", "pq2_0", "q2_0"]),
+        ("cuda", "sm_61", "gpu-popcount", ["q1_0"] * 3),
+        ("cuda", "sm_80", "cuda-mma-float", ["q1_0", "q2_0", "dt3"]),
+    ],
+)
+def test_family_for_some_formats(target, arch, kernel, names):
+    need(target, arch)
+    cases = [(gaussian(m, 4480), *random_weights(name, (83, 4480))) for name, m in zip(names, (1, 5, 16), strict=True)]
+    check_matmuls(cases, target=target, arch=arch, kernel=kernel)
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("q1_0", 2), ("pq2_0", 5), ("ptq1_0", 45)])
 def test_sampled_tilings(target, name, tokens, tmp_path):
     """Any tiling that `tune` may choose is right, and those of one ordering agree to the bit."""
     device, shape = resolve_device(target, None), (1100, 1408)
@@ -52,7 +69,7 @@ def test_sampled_tilings(target, name, tokens, tmp_path):
         if not schedule.misfit(problem, device)
     ]
     by_ordering = {}
-    for index in np.random.default_rng(0).permutation(len(schedules))[: 12 if target == "cuda" else 3]:
+    for index in np.random.default_rng(0).permutation(len(schedules))[: 12 if require(target).is_accelerator else 3]:
         schedule = schedules[index]
         entry = Entry(target, device.arch, name, *shape, "int8", tokens, schedule.family, schedule.tiling)
         Tuning((entry,)).save(tmp_path / "tuning.json")

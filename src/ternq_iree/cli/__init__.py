@@ -12,7 +12,7 @@ COMMANDS = {
     "quantize": "write a model file in another format",
     "bench": "time a matmul, beside llama.cpp if given",
     "tune": "find the fastest tilings for some shapes on this device",
-    "devices": "list the devices present and the architectures known",
+    "devices": "list the devices present and the architectures known, or check the devices",
     "opt": "run passes on an MLIR file",
 }
 

@@ -4,6 +4,7 @@ import io
 from typing import Any
 
 from ternq_iree import dialect
+from ternq_iree.devices import VULKAN
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, shape_of, value_of
 from ternq_iree.errors import TernqError
@@ -15,6 +16,9 @@ from ternq_iree.passes import bind_abi, pipeline
 from ternq_iree.passes.rewriting import ops_named, public_functions
 
 IREE_STAGES = ("flow", "stream", "executable-targets", "hal", "vm")
+# Where IREE's compiler is stopped for a pass of ours.
+_STOPS = {"hal": "ternq-replay"}
+_VULKAN_STOPS = {"executable-targets": "ternq-conform-spirv", **_STOPS}
 
 
 def build(stablehlo: str, options: Options, *flags: str) -> Built:
@@ -54,11 +58,13 @@ def text_at(stablehlo: str, options: Options, stage: str) -> str:
 def _to_hal(module: Any, options: Options, *flags: str) -> Any:
     if options.serial:
         flags = (*flags, "--iree-stream-partitioning-favor=debug")
-    lowered = pipeline.parse(
-        run_compiler(_bytecode(module), options.device, "--compile-to=hal", "--emit-mlir-bytecode", *flags)
-    )
-    pipeline.run_steps(lowered, ["ternq-replay"], options)
-    return lowered
+    resume: list[str] = []
+    for stage, step in (_VULKAN_STOPS if options.device.target == VULKAN else _STOPS).items():
+        arguments = *flags, *resume, f"--compile-to={stage}", "--emit-mlir-bytecode"
+        module = pipeline.parse(run_compiler(_bytecode(module), options.device, *arguments))
+        pipeline.run_steps(module, [step], options)
+        resume = [f"--compile-from={stage}"]
+    return module
 
 
 def _bytecode(module: Any) -> bytes:

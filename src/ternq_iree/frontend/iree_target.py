@@ -7,10 +7,16 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
-from ternq_iree.devices import CUDA, Device
+from ternq_iree.devices import CUDA, DRIVERS, METAL, ROCM, VULKAN, Device
 from ternq_iree.errors import TernqError
 
 _PTX_VERSIONS = {90: 84, 100: 86, 120: 87}  # wgmma on int8 needs 8.4; newer chips need the version that names them
+_EXECUTABLES = {
+    CUDA: ("cuda", "cuda-nvptx-fb"),
+    VULKAN: ("vulkan-spirv", "vulkan-spirv-fb"),
+    METAL: ("metal-spirv", "metal-msl-fb"),
+    ROCM: ("rocm", "rocm-hsaco-fb"),
+}
 _REPORT_LINES = 12
 
 
@@ -18,22 +24,23 @@ def attach_target(module: Any, device: Device) -> None:
     """IREE's flags refuse several GPUs, such as sm_90, so a GPU's attribute is written out."""
     if device.is_cpu:
         return
+    compute, storage, features, extra = "fp64|fp32|fp16|int64|int32|int16|int8", "b64|b32|b16|b8", "", ""
+    arch, (backend, formats) = device.arch, _EXECUTABLES[device.target]
     if device.target == CUDA:
-        names, formats = ("cuda", "cuda"), "cuda-nvptx-fb"
-        arch, features = (
-            device.arch + "a" * ("wgmma" in device.matrix),
-            f"+ptx{_PTX_VERSIONS.get(device.capability, 78)}",
-        )
-        compute, storage = "fp64|fp32|fp16|int64|int32|int16|int8", "b64|b32|b16|b8"
+        arch, features = arch + "a" * ("wgmma" in device.matrix), f"+ptx{_PTX_VERSIONS.get(device.capability, 78)}"
+    elif device.target == ROCM:
+        extra = 'abi = "hip", '
     else:
-        names, formats, arch, features = ("vulkan", "vulkan-spirv"), "vulkan-spirv-fb", "", "spirv:v1.6,cap:Shader"
-        compute, storage = "fp32|fp16|int32|int16|int8", "b32|b16|b8"
-        if device.buffer_addresses:
-            formats, compute = "vulkan-spirv-bda-v1", compute + "|int64"
-            features += ",cap:Int64,cap:PhysicalStorageBufferAddresses,ext:SPV_KHR_physical_storage_buffer"
+        arch, features = ("apple", "spirv:v1.3") if device.target == METAL else ("", "spirv:v1.6")
+        compute, storage, features = "fp32|fp16|int32|int16|int8", "b32|b16|b8", features + ",cap:Shader"
+    if device.buffer_addresses:
+        formats, compute = "vulkan-spirv-bda-v1", compute + "|int64"
+        features += ",cap:Int64,cap:PhysicalStorageBufferAddresses,ext:SPV_KHR_physical_storage_buffer"
+    if "cooperative" in device.matrix:
+        features += ",cap:CooperativeMatrixKHR,cap:GroupNonUniform,ext:SPV_KHR_cooperative_matrix"
     threads, (width, height) = device.max_threads, device.max_groups
-    module.attributes["hal.device.targets"] = ir.Attribute.parse(f"""[#hal.device.target<"{names[0]}", [
-        #hal.executable.target<"{names[1]}", "{formats}", {{iree_codegen.target_info = #iree_gpu.target<
+    module.attributes["hal.device.targets"] = ir.Attribute.parse(f"""[#hal.device.target<"{DRIVERS[device.target]}", [
+        #hal.executable.target<"{backend}", "{formats}", {{{extra}iree_codegen.target_info = #iree_gpu.target<
             arch = "{arch}", features = "{features}", wgp = <compute = {compute}, storage = {storage},
             subgroup = {"shuffle|arithmetic" if device.subgroup else "none"},
             dot = {"dp4xi8toi32" if device.dot else "none"},
@@ -45,6 +52,8 @@ def attach_target(module: Any, device: Device) -> None:
 def _flags(device: Device) -> list[str]:
     flags = ["--iree-input-type=none", "--iree-opt-const-eval=false", "--mlir-print-op-on-diagnostic=false"]
     flags.append("--verify=false")  # the input is still verified; doing so after every pass takes a third of the time
+    if device.target == METAL:
+        flags.append("--iree-metal-compile-to-metallib=false")  # on a Mac, that would need Xcode
     if device.is_cpu:
         flags += [
             "--iree-hal-target-device=local",

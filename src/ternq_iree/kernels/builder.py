@@ -8,7 +8,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, builtin, func, gpu, hal, memref, scf, vector
 
-from ternq_iree.devices import CUDA, Device
+from ternq_iree.devices import CUDA, ROCM, Device
 from ternq_iree.errors import TernqError
 from ternq_iree.kernels.values import I32, I64, Index, Type, Value, as_value, from_lanes, minimum, pooled_constants
 
@@ -28,39 +28,48 @@ class Kernel:
     grid: Callable[[Index], tuple[Index, Index]]  # from the token count
     body: Callable[["Builder"], None]
     threads: int = 1
+    subgroup: int = 0  # the size that it needs, if it needs one
 
 
 class Buffer:
     """Memory addressed in elements. `width` is the lanes of every access, where the target has to know it."""
 
     def __init__(self, mlir: Any, element: Type, width: int = 0):
-        self.mlir, self.element, self._width = mlir, element, width
+        self.mlir, self.element, self.width = mlir, element, width
 
     @property
     def size(self) -> int:
         """Of scratch memory, in elements."""
-        return self.mlir.type.shape[0] * max(self._width, 1)
+        return self.mlir.type.shape[0] * max(self.width, 1)
 
     def load(self, at: Index, lanes: int = 0) -> Value:
         """`lanes` elements from `at`. On a GPU, `at` is a multiple of `lanes`."""
         type = self.element * lanes
-        if lanes == self._width:
-            return Value(memref.load(self.mlir, [self._index(at)]), type)
-        if self._width:
-            raise TypeError(f"a buffer bound for {self._width} lanes was read for {lanes}")
-        return self._load_vector(at, type)
+        if lanes == self.width:
+            return Value(memref.load(self.mlir, [self.index(at)]), type)
+        if not self.width:
+            return self._load_vector(at, type)
+        return from_lanes([lane for first in self._pieces(lanes) for lane in self.load(at + first, self.width).lanes()])
 
     def store(self, at: Index, value: Value) -> None:
-        if value.type.lanes == self._width:
-            memref.store(value.mlir, self.mlir, [self._index(at)])
-        else:
+        if value.type.lanes == self.width:
+            memref.store(value.mlir, self.mlir, [self.index(at)])
+        elif not self.width:
             self._store_vector(at, value)
+        else:
+            for first in self._pieces(value.type.lanes):
+                self.store(at + first, from_lanes(value.lanes()[first : first + self.width]))
+
+    def _pieces(self, lanes: int) -> range:
+        if not lanes or lanes % self.width:
+            raise TypeError(f"a buffer bound for {self.width} lanes was accessed for {lanes}")
+        return range(0, lanes, self.width)
 
     def _load_vector(self, at: Index, type: Type) -> Value:
-        return Value(vector.load(type.mlir, self.mlir, [self._index(at)], alignment=self._alignment(type)), type)
+        return Value(vector.load(type.mlir, self.mlir, [self.index(at)], alignment=self._alignment(type)), type)
 
     def _store_vector(self, at: Index, value: Value) -> None:
-        vector.store(value.mlir, self.mlir, [self._index(at)], alignment=self._alignment(value.type))
+        vector.store(value.mlir, self.mlir, [self.index(at)], alignment=self._alignment(value.type))
 
     def _alignment(self, type: Type) -> int:
         return type.total_bits // 8
@@ -70,14 +79,15 @@ class Buffer:
         start = Value(arith.index_castui(I64.mlir, memref.extract_aligned_pointer_as_index(self.mlir)), I64)
         return start + as_value(at).to(I64, signed=False) * (self.element.bits // 8)
 
-    def _index(self, at: Index) -> Any:
+    def index(self, at: Index) -> Any:
+        """As MLIR's ops on the buffer take it."""
         index = ir.IndexType.get()
         if isinstance(at, int):
-            return arith.constant(index, at // max(self._width, 1))
-        if at.addend % max(self._width, 1):
-            return arith.index_castui(index, (at // self._width).mlir)
-        base = at.base // self._width if self._width else at.base
-        return arith.addi(arith.index_castui(index, base.mlir), arith.constant(index, at.addend // max(self._width, 1)))
+            return arith.constant(index, at // max(self.width, 1))
+        if at.addend % max(self.width, 1):
+            return arith.index_castui(index, (at // self.width).mlir)
+        base = at.base // self.width if self.width else at.base
+        return arith.addi(arith.index_castui(index, base.mlir), arith.constant(index, at.addend // max(self.width, 1)))
 
 
 class _CpuBuffer(Buffer):
@@ -115,11 +125,20 @@ class Builder:
     def thread(self) -> Value:
         return _from_index(gpu.ThreadIdOp(gpu.Dimension.x).result)
 
+    @property
+    def threads(self) -> int:
+        return self._kernel.threads
+
+    @property
+    def subgroup(self) -> Value:
+        """Its number in the workgroup. Vulkan does not promise that it follows from the thread's."""
+        return _from_index(gpu.SubgroupIdOp().result)
+
     def bind(self, binding: int, element: Type = I32, lanes: int = 0) -> Buffer:
         """A view of a binding; -1 is the result. SPIR-V gets wide accesses only if all of them have `lanes`."""
         binding %= self._kernel.inputs + 1
         width = lanes if self.device.is_spirv else 0
-        space = ir.Attribute.parse("#gpu.address_space<global>") if self.device.target == CUDA else None
+        space = ir.Attribute.parse("#gpu.address_space<global>") if self.device.target in (CUDA, ROCM) else None
         type = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], (element * width).mlir, memory_space=space)
         size = arith.constant(ir.IndexType.get(), _UNBOUNDED // max(width, 1))
         subspan = hal.InterfaceBindingSubspanOp(
@@ -152,7 +171,7 @@ def barrier() -> None:
 
 def prefetch(buffer: Buffer, at: Index) -> None:
     """Start a CPU's load of a cache line into L2. Addresses past the buffer are harmless."""
-    memref.prefetch(buffer.mlir, [buffer._index(at)], False, 2, True)
+    memref.prefetch(buffer.mlir, [buffer.index(at)], False, 2, True)
 
 
 def loop(count: Index, body: Callable[[Any, list[Value]], Any], carried: Sequence[Value] = ()) -> list[Value]:
@@ -197,6 +216,7 @@ def emit_executable(kernel: Kernel, device: Device, symbol: str) -> None:
         with ir.InsertionPoint(builtin.ModuleOp().body):
             function = func.FuncOp(symbol, ([], []))
             size = "" if device.is_cpu else f" workgroup_size = [{kernel.threads}, 1, 1]"
+            size += f" subgroup_size = {kernel.subgroup}" * bool(kernel.subgroup)
             function.attributes["translation_info"] = ir.Attribute.parse(
                 f"#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{size}>"
             )

@@ -8,23 +8,18 @@ from ternq_iree.errors import TernqError
 from ternq_iree.kernels.cpu_matmul import CpuDot, CpuFloat, CpuLookUp
 from ternq_iree.kernels.cuda_mma import CudaMma, CudaMmaFloat
 from ternq_iree.kernels.cuda_tiled import CudaTiled, CudaWgmma
-from ternq_iree.kernels.gpu_matvec import GpuDot, GpuFloat
+from ternq_iree.kernels.gpu_float import GpuFloat, GpuFloatTiled
+from ternq_iree.kernels.gpu_integer import GpuDot, GpuPopcount
+from ternq_iree.kernels.gpu_tiled import GpuDotTiled, GpuMatrix
 from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul, Schedule
 from ternq_iree.tuning import Entry, Tuning
 
-# In order of preference, each with the batch sizes at which it is preferred.
-_PREFERENCES: tuple[tuple[type[Schedule], range], ...] = (
-    (CpuLookUp, range(2**31)),
-    (CpuDot, range(2**31)),
-    (CpuFloat, range(2**31)),
-    (CudaMma, range(33)),
-    (CudaWgmma, range(33, 2**31)),
-    (CudaTiled, range(33, 2**31)),
-    (GpuDot, range(2**31)),
-    (CudaMmaFloat, range(2**31)),
-    (GpuFloat, range(2**31)),
+_IN_ORDER_OF_PREFERENCE: tuple[type[Schedule], ...] = (
+    *(CpuLookUp, CpuDot, CpuFloat),
+    *(CudaMma, CudaWgmma, CudaTiled, GpuMatrix, GpuDotTiled, GpuDot, GpuPopcount),
+    *(CudaMmaFloat, GpuFloatTiled, GpuFloat),
 )
-FAMILIES = {family.family: family for family, _ in _PREFERENCES}
+FAMILIES = {family.family: family for family in _IN_ORDER_OF_PREFERENCE}
 _MAX_ELEMENTS = 2**31 - 2**20  # kernels index with 32 bits
 
 
@@ -55,16 +50,15 @@ def check(schedule: Schedule, problem: Matmul, device: Device) -> None:
 
 
 def preferred_family(problem: Matmul, device: Device) -> type[Schedule]:
-    return next(
-        kind for kind, batches in _PREFERENCES if problem.batch in batches and not kind.refusal(problem, device)
-    )
+    able = (kind for kind in _IN_ORDER_OF_PREFERENCE if not kind.refusal(problem, device))
+    return next(kind for kind in able if kind.suits(problem, device))
 
 
 def contenders(problem: Matmul, device: Device) -> list[type[Schedule]]:
     """The families worth measuring: those preferred at a batch size nearby, and their close seconds."""
     sizes = [problem.batch] if problem.batch <= INVARIANT_TOKENS else [problem.batch // 2, problem.batch * 2]
     kinds = [preferred_family(dataclasses.replace(problem, tokens=tokens), device) for tokens in sizes]
-    kinds += [CpuDot] * (CpuLookUp in kinds)
+    kinds += [CpuDot] * (CpuLookUp in kinds) + [GpuFloat] * (GpuPopcount in kinds)
     return list(dict.fromkeys(kinds))
 
 

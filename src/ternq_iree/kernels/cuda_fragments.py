@@ -66,9 +66,7 @@ class Encoding:
 
 def encoding_of(fmt: Format, centred: bool) -> Encoding:
     """Base-3 digits are cheapest as they are. `centred` asks for a zero of 0 all the same."""
-    if fmt.radix == 256:
-        return Encoding(1, 0)
-    return Encoding(1, 1) if fmt.radix == 3 and not centred else Encoding(-64, 0)
+    return Encoding(1, 1) if fmt.radix == 3 and not centred else Encoding(decode.level_gain(fmt), 0)
 
 
 class Cell:
@@ -135,14 +133,8 @@ class Cell:
         return [(total - floats.MAGIC) * scale for total, scale in terms]
 
     def _encode(self, word: Value, digit: Index, encoding: Encoding) -> Value:
-        fmt = self.format
-        if fmt.radix in (3, 256):
-            codes = decode.quad_codes(self._device, fmt, word, digit)
-            return codes if encoding.gain == 1 else codes << 6 ^ 0x40 * EACH_BYTE
-        # At the top of a byte, with bit 6 flipped, a code c reads as 64 * (1 - slope * c). That takes a left shift,
-        # which the multiplier can do, and one three-input logic instruction.
-        top = (0xFF00 >> fmt.code_bits & 0xFF) * EACH_BYTE
-        return cuda_isa.mask_and_flip(word << 8 - fmt.code_bits * (digit + 1), top, 0x40 * EACH_BYTE)
+        decoder = decode.quad_codes if encoding.gain == 1 else decode.signed_levels
+        return decoder(self._device, self.format, word, digit)
 
 
 class WeightStage:

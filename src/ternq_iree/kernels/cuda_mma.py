@@ -56,10 +56,6 @@ class _SplitDepth(Schedule):
         """At most `most`, such that the workgroups come in whole waves over the multiprocessors."""
         return ceil_div(problem.tiles, device.units * ceil_div(problem.tiles, device.units * most))
 
-    @staticmethod
-    def _even_warps(problem: Matmul, most: int) -> int:
-        return ceil_div(problem.blocks, ceil_div(problem.blocks, most))
-
     @classmethod
     def _shapes(cls, problem: Matmul, device: Device) -> Iterator[tuple[int, int, int, int]]:
         """Tiles, warps, stages and bulk. Many tiles in many warps spill, and a third stage helps only few tiles."""
@@ -67,7 +63,7 @@ class _SplitDepth(Schedule):
         for tiles, most in itertools.product(tile_counts, (4, 8, 16)):
             if tiles * most <= 72:
                 for stages, bulk in [(2, 0), (2, 2)] + [(3, 0)] * (len(tile_counts) == 1):
-                    yield tiles, cls._even_warps(problem, most), stages, bulk
+                    yield tiles, problem.even_split(most), stages, bulk
 
     def _fitted(self, problem: Matmul, device: Device) -> Self:
         """With fewer stages, and then fewer tiles, where shared memory asks for it."""
@@ -219,6 +215,10 @@ class CudaMma(_SplitDepth):
         return "it needs CUDA tensor cores (sm_80 or later) and int8 activations"
 
     @classmethod
+    def suits(cls, problem: Matmul, device: Device) -> bool:
+        return problem.batch <= 32
+
+    @classmethod
     def default(cls, problem: Matmul, device: Device) -> Self:
         """As measured on the H100. Long blocks and many tokens leave registers for few tiles."""
         roomy = problem.batch <= 24 and problem.format.radix != 3
@@ -226,7 +226,7 @@ class CudaMma(_SplitDepth):
         narrow = problem.tiles <= 3 * device.units
         warps = (16 if narrow else 8) // (2 if problem.format.block > 128 or problem.batch > 24 else 1)
         fused = problem.batch <= 4 and problem.depth <= problem.rows and (roomy or narrow)
-        return cls(tiles, cls._even_warps(problem, warps), 4, 2, 0, int(fused))._fitted(problem, device)
+        return cls(tiles, problem.even_split(warps), 4, 2, 0, int(fused))._fitted(problem, device)
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
@@ -286,7 +286,7 @@ class CudaMmaFloat(_SplitDepth):
 
     @classmethod
     def default(cls, problem: Matmul, device: Device) -> Self:
-        warps = cls._even_warps(problem, 8 if device.shared_bytes > 2**17 or problem.format.block <= 128 else 4)
+        warps = problem.even_split(8 if device.shared_bytes > 2**17 or problem.format.block <= 128 else 4)
         return cls(cls._even_tiles(problem, device, 9), warps, 1, 2, 0)._fitted(problem, device)
 
     @classmethod

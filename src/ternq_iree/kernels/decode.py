@@ -11,7 +11,7 @@ from ternq_iree.kernels import floats
 from ternq_iree.kernels.builder import loop
 from ternq_iree.kernels.cuda_isa import mask_and_flip
 from ternq_iree.kernels.gpu_isa import permute_bytes
-from ternq_iree.kernels.values import F32, I16, I32, Index, Value, as_value, pick
+from ternq_iree.kernels.values import F32, I16, I32, Index, Value, as_value, fma, pick
 from ternq_iree.layout import layout_of
 
 EACH_BYTE = 0x01010101
@@ -56,11 +56,38 @@ def odd_bytes_as_word(pair: Value) -> Value:
     return pair & 0xFFFF | ahead << 16
 
 
+def level_gain(fmt: Format) -> int:
+    return -64 if fmt.is_low_bit else 1
+
+
+def signed_levels(device: Device, fmt: Format, word: Value, digit: Index) -> Value:
+    """One digit's four levels as signed bytes, times `level_gain`.
+
+    At the top of a byte, with bit 6 flipped, a code c reads as 64 * (1 - slope * c). That takes a left shift, which
+    NVIDIA's multiplier can do, and one three-input logic instruction.
+    """
+    if not fmt.is_low_bit:
+        return word
+    if fmt.radix == 3:
+        return quad_codes(device, fmt, word, digit) << 6 ^ 0x40 * EACH_BYTE
+    moved, top = word << 8 - fmt.code_bits * (digit + 1), (0xFF00 >> fmt.code_bits & 0xFF) * EACH_BYTE
+    return mask_and_flip(moved, top, 0x40 * EACH_BYTE) if device.target == CUDA else moved & top ^ 0x40 * EACH_BYTE
+
+
+def float_codes(device: Device, fmt: Format, word: Value, digit: Index) -> list[Value]:
+    codes = quad_codes(device, fmt, word, digit)
+    return [(codes >> shift & 0xFF).to(F32) for shift in range(0, 32, 8)]
+
+
 def levels(device: Device, fmt: Format, word: Value, digit: Index) -> list[Value]:
     """The neighbouring weights in one digit of `word`, before their scale, as float32: four, or two 16-bit floats."""
     if fmt.is_float:
         return [floats.widen(device, word >> shift, fmt.name) for shift in (0, 16)]
     codes, zero, mask = quad_codes(device, fmt, word, digit), fmt.zero, 0xFF
+    if device.converts_bytes and fmt.radix == 256:
+        return [(codes << shift).signed_shift(24).to(F32) for shift in (24, 16, 8, 0)]
+    if device.converts_bytes:
+        return [fma(code, fmt.slope, -zero) for code in float_codes(device, fmt, word, digit)]
     if fmt.radix == 256:
         codes, zero = codes ^ 0x80 * EACH_BYTE, 128
     elif fmt.slope == 2:

@@ -1,6 +1,6 @@
 """16-bit floats and rounding, with the same bits on every device. 16-bit floats travel in the low half of an int32."""
 
-from ternq_iree.devices import CUDA, Device
+from ternq_iree.devices import CUDA, ROCM, Device
 from ternq_iree.kernels.builder import Builder
 from ternq_iree.kernels.cuda_isa import add_unfused
 from ternq_iree.kernels.values import (
@@ -99,6 +99,8 @@ def round_to_bytes(device: Device, value: Value) -> Value:
     """
     if device.is_spirv:
         return operation("spirv.GL.RoundEven", value.type, value).to(I32)
+    if device.target == ROCM:
+        return intrinsic("roundeven", value.type, value).to(I32)
     if device.target == CUDA:
         return add_unfused(value, constant(MAGIC, F32)).bitcast(I32)
     return (intrinsic("arithmetic.fence", value.type, value) + MAGIC).bitcast(I32)

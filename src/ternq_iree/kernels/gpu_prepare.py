@@ -9,8 +9,9 @@ from ternq_iree.devices import Device
 from ternq_iree.errors import TernqError
 from ternq_iree.kernels import floats, gpu_isa
 from ternq_iree.kernels.builder import Buffer, Builder, Kernel, barrier, when
+from ternq_iree.kernels.decode import EACH_BYTE
 from ternq_iree.kernels.prepare import ACTIVATIONS, SIGNS, Preparation
-from ternq_iree.kernels.staging import CHUNK, Columns, Fragments, Staging
+from ternq_iree.kernels.staging import CHUNK, BitPlanes, Columns, Fragments, Staging
 from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, from_lanes, maximum, minimum
 
 
@@ -53,7 +54,7 @@ def _emit(k: Builder, preparation: Preparation) -> None:
                 result.store(row + target + quad, from_lanes(values[quad : quad + 4]).bitcast(I32))
         return
 
-    rounder, group, within = Rounder(k, staging, _threads(preparation)), chunk // staging.chunks, chunk % staging.chunks
+    rounder, group, within = Rounder(k, staging), chunk // staging.chunks, chunk % staging.chunks
     if isinstance(staging, Columns):
         return rounder.store_columns(result, token, chunk, values, chunk < chunks)
     codes, scale = rounder.round(values)
@@ -67,9 +68,9 @@ def _emit(k: Builder, preparation: Preparation) -> None:
 class Rounder:
     """Rounds activations, a chunk to a thread. A group's chunks are in neighbouring threads, and all threads call."""
 
-    def __init__(self, k: Builder, staging: Staging, threads: int):
+    def __init__(self, k: Builder, staging: Staging):
         self._k, self._staging = k, staging
-        self._peaks, self._sums = (k.scratch(threads) for _ in range(2))
+        self._peaks, self._sums = (k.scratch(k.threads) for _ in range(2))
 
     def round(self, values: list[Value]) -> tuple[list[Value], Value]:
         """The codes, in the low bytes of words, and the group's scale."""
@@ -84,17 +85,25 @@ class Rounder:
         own_sum = (functools.reduce(Value.__add__, codes) << 16).signed_shift(16)  # without MAGIC's bits
         total = functools.reduce(Value.__add__, self._across_group(self._sums, own_sum))
         group, within = chunk // staging.chunks, chunk % staging.chunks
+        packed = _packed(self._k, codes)
+        if isinstance(staging, BitPlanes):
+            packed = self._bit_plane(packed, within)
         with when(wanted):
-            result.store(staging.chunk(token, group, within), _packed(self._k, codes))
+            result.store(staging.chunk(token, group, within), packed)
             with when(within.equals(0)):
                 summary = from_lanes([scale.bitcast(I32), total, total, total])
-                result.store(staging.chunk(token, group, staging.chunks), summary)
+                result.store(staging.summary(token, group), summary)
+
+    def _bit_plane(self, packed: Value, bit: Value) -> Value:
+        """One bit of each of the group's codes: chunk p goes to digit p of each byte, as in the weights' layout."""
+        chunks = self._across_group(self._k.scratch(4 * self._k.threads, lanes=4), packed)
+        return functools.reduce(Value.__or__, ((chunk >> bit & EACH_BYTE) << p for p, chunk in enumerate(chunks)))
 
     def _across_group(self, shared: Buffer, mine: Value) -> list[Value]:
-        thread, count = self._k.thread, self._staging.chunks
-        shared.store(thread, mine)
+        thread, count, size = self._k.thread, self._staging.chunks, max(mine.type.lanes, 1)
+        shared.store(thread * size, mine)
         barrier()
-        return [shared.load(thread // count * count + i) for i in range(count)]
+        return [shared.load((thread // count * count + i) * size, mine.type.lanes) for i in range(count)]
 
 
 def _packed(k: Builder, codes: list[Value]) -> Value:

@@ -12,7 +12,7 @@ from ternq_iree.kernels.builder import Builder, Kernel
 from ternq_iree.kernels.decode import group_size
 from ternq_iree.kernels.staging import Staging
 from ternq_iree.kernels.values import Index
-from ternq_iree.layout import TILE_ROWS, Layout, layout_of
+from ternq_iree.layout import TILE_ROWS, Layout, Quad, layout_of
 
 INVARIANT_TOKENS = 8  # up to here a token's bits must not depend on its batch
 
@@ -66,6 +66,17 @@ class Matmul:
         """The tokens in a pass: at most `most`, and spread evenly over the passes."""
         return -(-self.batch // -(-self.batch // most))
 
+    def even_split(self, most: int) -> int:
+        """The fewest parts of K that are no longer than `most` parts would be."""
+        return -(-self.blocks // -(-self.blocks // most))
+
+    def quads(self, group: int) -> tuple[Quad, ...]:
+        return self.layout.quads[group * self.group // 4 : (group + 1) * self.group // 4]
+
+    def fills(self, device: Device, results: int) -> bool:
+        """Whether this is a prefill that keeps a GPU busy without splitting K, at that many results to a thread."""
+        return self.batch > 32 and self.rows * self.batch // results >= 128 * device.units
+
 
 @dataclass(frozen=True)
 class Schedule(abc.ABC):
@@ -81,6 +92,11 @@ class Schedule(abc.ABC):
     @abc.abstractmethod
     def refusal(cls, problem: Matmul, device: Device) -> str | None:
         """Why the family cannot run this, if it cannot."""
+
+    @classmethod
+    def suits(cls, problem: Matmul, device: Device) -> bool:
+        """Whether to take the family unasked. Up to INVARIANT_TOKENS, this must not depend on the batch."""
+        return True
 
     @classmethod
     @abc.abstractmethod
@@ -106,6 +122,10 @@ class Schedule(abc.ABC):
     @property
     def threads(self) -> int:
         return 1
+
+    def kernel_subgroup(self, device: Device) -> int:
+        """The subgroup size that the driver must give the kernel; 0 if it has no choice, or any will do."""
+        return 0
 
     def shared_bytes(self, problem: Matmul) -> int:
         return 0
@@ -135,7 +155,7 @@ class Schedule(abc.ABC):
     def tiling(self) -> dict[str, int]:
         return dataclasses.asdict(self)
 
-    def kernel(self, problem: Matmul) -> Kernel:
+    def kernel(self, problem: Matmul, device: Device) -> Kernel:
         return Kernel(
             f"{self.family.replace('-', '_')}_{problem.format.name}_{problem.rows}x{problem.depth}",
             inputs=4 if problem.experts else 3,
@@ -143,4 +163,5 @@ class Schedule(abc.ABC):
             grid=lambda tokens: self.grid(problem, tokens * problem.picks),
             body=lambda k: self.emit(k, problem),
             threads=self.threads,
+            subgroup=self.kernel_subgroup(device),
         )

@@ -86,8 +86,30 @@ class Columns(Staging):
     def chunk(self, token: Index, group: Index, chunk: Index) -> Index:
         return (token * ((self.chunks + 1) * self.groups) + group + chunk * self.groups) * 4
 
+    def summary(self, token: Index, group: Index) -> Index:
+        return self.chunk(token, group, self.chunks)
+
     def words(self, tokens: Any) -> Any:
         return self.chunk(tokens, 0, 0)
+
+
+class BitPlanes(Columns):
+    """For 1-bit weights. Chunk b holds bit b of a group's 128 codes, each where a row has its weight's bit."""
+
+    name = "int8_bit_planes"
+
+
+class Records(Columns):
+    """For tiles: `[token, group, chunk, 4 words]`. The odd number of chunks spreads tokens over shared memory's banks."""
+
+    name = "int8_records"
+
+    @property
+    def record_words(self) -> int:
+        return 4 * (self.chunks + 1)
+
+    def chunk(self, token: Index, group: Index, chunk: Index) -> Index:
+        return (token * self.groups + group) * self.record_words + chunk * 4
 
 
 class Fragments(Staging):

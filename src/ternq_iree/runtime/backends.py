@@ -13,12 +13,11 @@ from typing import Any
 import iree.runtime as rt
 import numpy as np
 
-from ternq_iree.devices import CPU, CUDA, VULKAN
+from ternq_iree.devices import CPU, CUDA, DRIVERS, VULKAN
 from ternq_iree.errors import TernqError
 from ternq_iree.runtime import detect
 from ternq_iree.runtime.memory import ALIGNMENT, aligned_empty, immutable_owner
 
-_DRIVERS = {CUDA: "cuda", VULKAN: "vulkan"}
 _NUDGE_SECONDS = 1e-5
 _STAGING_BYTES = 16 << 20
 _MAX_THREADS = 64  # of IREE's task system
@@ -163,12 +162,13 @@ class GpuBackend(Backend):
     def __init__(self, target: str):
         super().__init__(target)
         present = detect.require(target)
+        self.replays = target in (CUDA, VULKAN)  # where submitting one command buffer many times is known to work
         if target == CUDA:  # with these, a command buffer that names its buffers becomes a graph
             rt.flags.parse_flags("--cuda_use_streams=false", "--cuda_async_allocations=false", "--cuda_tracing=0")
-        else:  # on NVIDIA a barrier costs a microsecond less on the graphics queue
+        elif target == VULKAN:  # on NVIDIA a barrier costs a microsecond less on the graphics queue
             rt.flags.parse_flags("--vulkan_dedicated_compute_queue=false")
         try:
-            driver = rt._binding.create_hal_driver(_DRIVERS[target])
+            driver = rt._binding.create_hal_driver(DRIVERS[target])
             self._device = _kept_for_ever(driver.create_device(driver.query_available_devices()[present.index]))
         except (RuntimeError, ValueError) as error:
             raise TernqError(f"cannot open {present.name}: {error}; check its driver, or use target='{CPU}'") from None

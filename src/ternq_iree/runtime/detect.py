@@ -11,12 +11,19 @@ import iree.runtime as rt
 import numpy as np
 
 from ternq_iree import devices
-from ternq_iree.devices import CPU, CUDA, VULKAN, Device
+from ternq_iree.devices import CPU, CUDA, DRIVERS, METAL, ROCM, VULKAN, Device
 from ternq_iree.errors import TernqError
+from ternq_iree.runtime import vulkan_probe
 
 _MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 _NUMPY_FEATURE_NAMES = {"fma": "FMA3", "neon": "ASIMD", "dotprod": "ASIMDDP"}
-_VULKAN_VENDORS = {0x10DE: "nvidia"}
+# What to do if IREE's runtime lacks a target's driver, and if the driver does not start.
+_WAYS_OUT = {
+    CUDA: ("the Linux and Windows wheels have it", "check NVIDIA's driver"),
+    VULKAN: ("the Linux and Windows wheels have it", "install the Vulkan loader and your GPU's driver, or lavapipe"),
+    METAL: ("only the macOS wheel has it", "Metal did not start"),
+    ROCM: ("the Linux wheel has it", "install ROCm, with libamdhip64 on the library path"),
+}
 _CUDA_MAJOR, _CUDA_MINOR = 75, 76  # CUdevice_attribute
 
 
@@ -32,7 +39,13 @@ class Present:
 @functools.cache
 def probe(target: str) -> Present | str:
     """The target's device, or why there is none."""
-    return {CPU: _probe_cpu, CUDA: _probe_cuda, VULKAN: _probe_vulkan}[target]()
+    if target != CPU and DRIVERS[target] not in rt.query_available_drivers():
+        return f"this build of iree-base-runtime has no {DRIVERS[target]} driver; {_WAYS_OUT[target][0]}"
+    probes = {CPU: _probe_cpu, CUDA: _probe_cuda, VULKAN: _probe_vulkan, METAL: _probe_metal, ROCM: _probe_rocm}
+    try:
+        return probes[target]()
+    except (OSError, RuntimeError, ValueError) as error:
+        return f"{_WAYS_OUT[target][1]} ({str(error).splitlines()[0]})"
 
 
 def find(target: str) -> Present | None:
@@ -62,6 +75,7 @@ def resolve_device(target: str | None, arch: str | None) -> Device:
     if target is None and arch is not None:
         raise TernqError(f"arch={arch!r} needs its target too: one of {', '.join(devices.TARGETS)}")
     if target is None:
+        # Metal and ROCm have never run on hardware, so they have to be asked for.
         target = next((gpu for gpu in (CUDA, VULKAN) if (found := find(gpu)) and found.is_accelerator), CPU)
     devices.check_target(target)
     if arch is not None:
@@ -107,30 +121,35 @@ def _probe_cuda() -> Present | str:
     return _present(name.value.decode(), [r for r in older if "wgmma" not in r.matrix or r.capability == capability])
 
 
+def _reports(target: str) -> list[tuple[str, str]]:
+    """The name of each device of an IREE driver, and IREE's report on it."""
+    driver = rt.get_driver(DRIVERS[target])
+    return [(entry["name"], driver.dump_device_info(entry["device_id"])) for entry in driver.query_available_devices()]
+
+
 def _probe_vulkan() -> Present | str:
-    try:
-        driver = rt.get_driver("vulkan")
-        reports = [driver.dump_device_info(entry["device_id"]) for entry in driver.query_available_devices()]
-    except (RuntimeError, ValueError) as error:
-        return f"install the Vulkan loader and your GPU's driver, or Mesa's lavapipe ({str(error).splitlines()[0]})"
     usable = [
-        (index, report) for index, report in enumerate(reports) if "feature_tier[vulkan-1.3]: supported" in report
+        (index, vulkan_probe.describe(report))
+        for index, (_, report) in enumerate(_reports(VULKAN))
+        if "feature_tier[vulkan-1.3]: supported" in report
     ]
     if not usable:
         return "no installed Vulkan driver has version 1.3"
+    index, best = min(usable, key=lambda item: (item[1].kind == "cpu", "discrete" not in item[1].kind))
+    rows = [row for row in devices.devices_of(VULKAN) if best.can_run(row)]
+    return _present(best.name, sorted(rows, key=lambda row: not best.is_described_by(row)), best.kind != "cpu", index)
 
-    def field(report: str, name: str) -> str:
-        match = re.search(rf"^{name}: (.*)$", report, re.MULTILINE)
-        return match[1] if match else ""
 
-    index, report = min(
-        usable, key=lambda item: (field(item[1], "type") == "cpu", "discrete" not in field(item[1], "type"))
-    )
-    own = (
-        "lavapipe" if field(report, "driver") == "llvmpipe" else _VULKAN_VENDORS.get(int(field(report, "vendor_id"), 0))
-    )
-    has_dot = "shaderIntegerDotProduct=yes" in report
-    rows = [row for row in devices.devices_of(VULKAN) if row.arch == own or row.arch.startswith("generic")]
-    return _present(
-        field(report, "name"), [r for r in rows if has_dot or not r.dot], field(report, "type") != "cpu", index
-    )
+def _probe_metal() -> Present | str:
+    found = [(index, name) for index, (name, report) in enumerate(_reports(METAL)) if "gpu-family: apple" in report]
+    return _present(found[0][1], devices.devices_of(METAL), index=found[0][0]) if found else "there is no Apple GPU"
+
+
+def _probe_rocm() -> Present | str:
+    reports = _reports(ROCM)
+    for row in devices.devices_of(ROCM):
+        for index, (name, report) in enumerate(reports):
+            if re.search(rf"gpu-arch-name: {row.arch}\b", report):
+                return _present(name, [row], index=index)
+    chips = [chip for _, report in reports for chip in re.findall(r"gpu-arch-name: (\w+)", report)]
+    return f"{', '.join(chips)} is not in the device table; use {VULKAN}" if chips else "ROCm found no GPU"

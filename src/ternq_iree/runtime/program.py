@@ -115,7 +115,7 @@ class Program:
         call = self._calls.get(key)
         if call is None:
             call = self._remember(key, buffers)
-        elif self._record is not None and isinstance(backend, GpuBackend):
+        elif self._record is not None and isinstance(backend, GpuBackend) and backend.replays:
             if call.commands is None:
                 call.commands = self._invoke(self._record, call.arguments).get_as_object(0, rt.HalCommandBuffer)
             backend.submit(call.commands)

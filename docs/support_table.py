@@ -1,0 +1,55 @@
+"""Rewrites the support table in targets.md from the compiler's own choices: `python docs/support_table.py`."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from ternq_iree.devices import DEVICES, Device
+from ternq_iree.errors import TernqError
+from ternq_iree.formats import FORMATS
+from ternq_iree.kernels.choice import choose
+from ternq_iree.kernels.problem import Matmul
+from ternq_iree.tuning import Tuning
+
+PAGE = Path(__file__).with_name("targets.md")
+BINARY, HALVES = ["q1_0"], ["f16", "bf16"]
+OTHERS = [name for name in FORMATS if name not in BINARY + HALVES]
+LOW_BIT = [name for name, fmt in FORMATS.items() if fmt.is_low_bit]
+# A column's title, formats, precision and tokens.
+COLUMNS = [
+    ("1-bit", BINARY, "int8", 1),
+    ("Ternary, Q8_0", OTHERS, "int8", 1),
+    ("Prefill", BINARY + OTHERS, "int8", 512),
+    ("Exact", LOW_BIT, "exact", 1),
+    ("Exact prefill", LOW_BIT, "exact", 512),
+    ("F16, BF16", HALVES, "exact", 1),
+    ("F16, BF16 prefill", HALVES, "exact", 512),
+]
+# The rows whose code has been run, with every family that they can take.
+HARDWARE = ("avx512", "avx512-vnni", "avx2", "x86-64", "sm_90", "sm_80", "sm_61", "nvidia")
+EMULATED = ("neon-dot", "arm64", "lavapipe", "lavapipe-matrix", "generic", "generic-dot", "bc-250", "apple-m")
+EMULATED += ("gfx1100", "gfx1201", "gfx942")
+
+
+def cell(device: Device, names: list[str], precision: str, tokens: int) -> str:
+    try:
+        problems = (Matmul(FORMATS[name], 17408, 5120, tokens, precision) for name in names)
+        families = {choose(problem, device, Tuning()).schedule.family for problem in problems}
+    except TernqError as error:
+        return f"refused: {error}"
+    mark = "H" if device.arch in HARDWARE else "E" if device.arch in EMULATED else "C"
+    return f"{', '.join(sorted(families))} ({mark})"
+
+
+def updated_page() -> str:
+    alike = defaultdict(list)
+    for device in DEVICES:
+        alike[device.target, *(cell(device, *column[1:]) for column in COLUMNS)].append(f"`{device.arch}`")
+    rows = [["Target", "Architectures", *(column[0] for column in COLUMNS)], ["---"] * (2 + len(COLUMNS))]
+    rows += [[f"`{target}`", ", ".join(names), *cells] for (target, *cells), names in alike.items()]
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    return re.sub(r"(?m)^\| Target \| Architectures .*\n(\|.*\n)*", table, PAGE.read_text())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(updated_page())

@@ -1,0 +1,180 @@
+"""Mat-vecs on rounded activations, for any GPU: through packed dot products, or through bit planes."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from ternq_iree.devices import METAL, Device
+from ternq_iree.kernels import decode, floats, gpu_isa
+from ternq_iree.kernels.builder import Buffer, Builder, barrier, loop
+from ternq_iree.kernels.gpu_matvec import MatVec
+from ternq_iree.kernels.gpu_prepare import Rounder
+from ternq_iree.kernels.gpu_rows import ThreadRows
+from ternq_iree.kernels.operands import ACTIVATIONS, Operands
+from ternq_iree.kernels.problem import Matmul
+from ternq_iree.kernels.staging import CHUNK, BitPlanes, Columns
+from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant
+
+
+def _scaled(rows: ThreadRows, sums: list[Value], summaries: list[Value]) -> list[Value]:
+    """From sums over raw codes, and each column's scale and sum, to sums over levels."""
+    fmt, each_cell = rows.problem.format, [summary for summary in summaries for _ in range(rows.count)]
+    return [
+        (total * fmt.slope - summary[1] * fmt.zero).to(F32) * summary[0].bitcast(F32)
+        for total, summary in zip(sums, each_cell, strict=True)
+    ]
+
+
+@dataclass(frozen=True)
+class GpuDot(MatVec):
+    family = "gpu-dot"
+    summary = "packed int8 dot products"
+    switches: ClassVar = ("unroll", "fused", "early")
+
+    fused: int = 0  # 1: each workgroup rounds the activations itself, to the same bits, which saves a dispatch
+    early: int = 0  # blocks whose weights are on their way meanwhile
+
+    @classmethod
+    def refusal(cls, problem: Matmul, device: Device) -> str | None:
+        if device.is_cpu or not device.dot or not problem.rounds_activations:
+            return "it needs a GPU with integer dot products, and int8 activations"
+        return None
+
+    @classmethod
+    def default(cls, problem: Matmul, device: Device) -> Self:
+        """On a large Vulkan device a dispatch costs more than rounding a few tokens once on each multiprocessor."""
+        schedule = super().default(problem, device)
+        if not (device.is_spirv and device.measured and problem.batch <= 2):
+            return schedule
+        fused = schedule._fused(problem, device, 1)
+        return schedule if fused.misfit(problem, device) else fused
+
+    def _fused(self, problem: Matmul, device: Device, early: int) -> Self:
+        """With workgroups so large that they come in few, whole waves over the multiprocessors."""
+        per_tile = 16 // self.rows
+        most = max(1, 768 // (self.splits * per_tile))
+        tiles = ceil_div(problem.tiles, device.units * ceil_div(problem.tiles, device.units * most))
+        return dataclasses.replace(self, teams=tiles * per_tile, fused=1, early=early)
+
+    @classmethod
+    def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
+        for schedule in super().candidates(problem, device):
+            yield schedule
+            if problem.batch <= 4 and schedule.rows <= 4:
+                yield from (schedule._fused(problem, device, early) for early in (0, 1, 2))
+
+    @property
+    def early_steps(self) -> int:
+        return self.early
+
+    def adapted(self, problem: Matmul) -> Self:
+        return dataclasses.replace(super().adapted(problem), fused=int(self.fused and not problem.rotated))
+
+    def misfit(self, problem: Matmul, device: Device) -> str | None:
+        if self.fused and (problem.rotated or self.threads % (problem.group // CHUNK)):
+            return "rounding in the kernel needs whole groups of threads, and no rotation"
+        return super().misfit(problem, device)
+
+    def shared_bytes(self, problem: Matmul) -> int:
+        rounded = Columns(problem.depth, problem.group).words(self.columns) + 2 * self.threads
+        return super().shared_bytes(problem) + 4 * self.fused * rounded
+
+    def staging(self, problem: Matmul) -> Columns | None:
+        return None if self.fused else Columns(problem.depth, problem.group)
+
+    def activations(
+        self, k: Builder, problem: Matmul, operands: Operands, first_slot: Value
+    ) -> tuple[Buffer, list[Index]]:
+        if not self.fused:
+            return super().activations(k, problem, operands, first_slot)
+        staging, chunks = Columns(problem.depth, problem.group), problem.depth // CHUNK
+        shared, rounder = k.scratch(staging.words(self.columns), lanes=4), Rounder(k, staging)
+        x = floats.FloatInput(k, ACTIVATIONS, problem.input)
+
+        def round_chunks(step: Index, _: list[Value]) -> None:
+            task = k.thread + step * self.threads
+            column, chunk = task // chunks, task % chunks
+            first = operands.token(first_slot + column) * problem.depth + chunk * CHUNK
+            values = [value for quad in range(0, CHUNK, 4) for value in x.load(first + quad).lanes()]
+            rounder.store_columns(shared, column, chunk, values, column < self.columns)
+
+        loop(ceil_div(self.columns * chunks, self.threads), round_chunks)
+        barrier()
+        return shared, list(range(self.columns))
+
+    def group_sums(
+        self, rows: ThreadRows, activations: Buffer, tokens: list[Index], block: Index, group: int, plane: int
+    ) -> list[Value]:
+        problem, fmt, staging = rows.problem, rows.problem.format, Columns(rows.problem.depth, rows.problem.group)
+        index, quads = block * problem.groups_per_block + group, problem.quads(group)
+        words = {word: rows.words(block, plane, word) for word in sorted({quad.word for quad in quads})}
+
+        def add_chunk(chunk: Index, sources: list[tuple[int, Index]], sums: list[Value]) -> list[Value]:
+            codes = [[decode.quad_codes(rows.device, fmt, row, digit) for row in words[w]] for w, digit in sources]
+            for column, token in enumerate(tokens):
+                bytes_ = activations.load(staging.chunk(token, index, chunk), 4).lanes()
+                for quad, row in itertools.product(range(4), range(rows.count)):
+                    cell = column * rows.count + row
+                    sums[cell] = gpu_isa.dot4(rows.device, codes[quad][row], bytes_[quad], sums[cell])
+            return gpu_isa.settled(rows.device, sums)
+
+        sums, done = [constant(0, I32)] * (len(tokens) * rows.count), 0
+        for run in (
+            () if self.unroll else itertools.takewhile(lambda r: len(r.words) % 4 == 0, decode.runs_of(fmt, group))
+        ):
+
+            def add_digit(digit: Index, first: Index, sums: list[Value], run: decode.Run = run) -> list[Value]:
+                for i in range(0, len(run.words), 4):
+                    chunk = first % problem.group // CHUNK + i // 4
+                    sums = add_chunk(chunk, [(word, digit) for word in run.words[i : i + 4]], sums)
+                return sums
+
+            sums = decode.loop_over_digits(fmt, run, add_digit, sums)
+            done += len(run.words) * len(run.digits) // 4
+        for chunk in range(done, staging.chunks):
+            sums = add_chunk(chunk, [(quad.word, quad.digit) for quad in quads[4 * chunk : 4 * chunk + 4]], sums)
+        return _scaled(rows, sums, [activations.load(staging.summary(token, index), 4) for token in tokens])
+
+
+@dataclass(frozen=True)
+class GpuPopcount(MatVec):
+    family = "gpu-popcount"
+    summary = "AND and popcount on the 8 bit planes of the activations"
+
+    @classmethod
+    def refusal(cls, problem: Matmul, device: Device) -> str | None:
+        if device.is_cpu or problem.format.radix != 2 or not problem.rounds_activations:
+            return "it needs a GPU, 1-bit weights and int8 activations"
+        return None
+
+    @classmethod
+    def suits(cls, problem: Matmul, device: Device) -> bool:
+        return device.target == METAL and problem.batch <= 32
+
+    @classmethod
+    def most_columns(cls, device: Device) -> int:
+        return 2  # published for an Apple M5 Pro, where four spill registers
+
+    def staging(self, problem: Matmul) -> BitPlanes:
+        return BitPlanes(problem.depth, problem.group)
+
+    def group_sums(
+        self, rows: ThreadRows, activations: Buffer, tokens: list[Index], block: Index, group: int, plane: int
+    ) -> list[Value]:
+        staging, sums = self.staging(rows.problem), []
+        words = list(zip(*(rows.words(block, plane, word) for word in range(4)), strict=True))
+
+        def add_bit(totals: list[Value], bit: int, token: Index) -> list[Value]:
+            """By Horner's rule, from the top bit, which counts as -128."""
+            bits = activations.load(staging.chunk(token, block, bit), 4).lanes()
+            counts = [[gpu_isa.popcount(word & mask) for word, mask in zip(row, bits, strict=True)] for row in words]
+            if bit == 7:
+                return [0 - functools.reduce(Value.__add__, row) for row in counts]
+            return [functools.reduce(Value.__add__, row, total << 1) for row, total in zip(counts, totals, strict=True)]
+
+        for token in tokens:
+            sums += functools.reduce(functools.partial(add_bit, token=token), reversed(range(8)), [])
+        return _scaled(rows, sums, [activations.load(staging.summary(token, block), 4) for token in tokens])

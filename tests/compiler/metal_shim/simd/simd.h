@@ -1,0 +1,1 @@
+// Generated Metal code includes this header. All that it uses is in metal_stdlib.

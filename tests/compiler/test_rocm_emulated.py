@@ -1,0 +1,62 @@
+"""AMD code objects, run instruction by instruction. TERNQ_AMD_EMULATOR names a checkout of tinygrad, which has the
+emulator and needs clang. It covers RDNA3, RDNA4 and CDNA."""
+
+import ctypes
+import functools
+import os
+import struct
+
+import numpy as np
+import pytest
+from generated import check_family, check_other_ops
+
+INSTRUCTION_SETS = {"gfx1100": "rdna3", "gfx1201": "rdna4", "gfx942": "cdna"}
+DESCRIPTOR = struct.Struct("<II8xq28xIH")  # shared bytes, scratch bytes, the code's offset, RSRC2, the user registers
+ONLY_THE_ARGUMENTS_ADDRESS, LDS_SHIFT = 0b1000, 15
+
+
+@pytest.fixture(autouse=True)
+def emulator(monkeypatch):
+    if not os.environ.get("TERNQ_AMD_EMULATOR"):
+        pytest.skip("TERNQ_AMD_EMULATOR does not name a checkout of tinygrad")
+    monkeypatch.syspath_prepend(os.environ["TERNQ_AMD_EMULATOR"])
+
+
+def launch(code, name, grid, threads, buffers):
+    from test.mockgpu.amd.emu import run_asm
+    from tinygrad.runtime.support.elf import elf_loader
+
+    image, sections, _ = elf_loader(code.files(".hsaco", name)[0].read_bytes())
+    at = next(section.header.sh_addr for section in sections if section.name == ".rodata")
+    shared_bytes, scratch_bytes, offset, rsrc2, registers = DESCRIPTOR.unpack_from(image, at)
+    assert registers & 0x7F == ONLY_THE_ARGUMENTS_ADDRESS
+    memory = np.frombuffer(bytes(image) + bytes(64), np.uint8)
+    addresses = (ctypes.c_uint64 * 8)(*(buffer.ctypes.data for buffer in buffers))
+    program, rsrc2 = (memory.ctypes.data + at + offset, memory.size), rsrc2 | -(-shared_bytes // 512) << LDS_SHIFT
+    instruction_set = INSTRUCTION_SETS[code.options.device.arch]
+    run_asm(*program, *grid, threads, 1, 1, ctypes.addressof(addresses), rsrc2, scratch_bytes, instruction_set)
+
+
+def launcher(code):
+    return functools.partial(launch, code)
+
+
+@pytest.mark.parametrize("arch", INSTRUCTION_SETS)
+@pytest.mark.parametrize(
+    ("kernel", "cases"),
+    [
+        ("gpu-dot", [("q1_0", 1), ("q2_0", 16), ("dt3", 2), ("q8_0", 3)]),
+        ("gpu-popcount", [("q1_0", 3)]),
+        ("gpu-float", [("q1_0", 1), ("tq2_0", 9), ("ptq1_0", 2), ("f16", 1)]),
+        ("gpu-matrix", [("q1_0", 37), ("tq1_0", 17), ("q8_0", 17)]),
+        ("gpu-dot-tiled", [("pq2_0", 19)]),
+        ("gpu-float-tiled", [("i2_s", 19)]),
+    ],
+)
+def test_family(arch, kernel, cases, tmp_path):
+    check_family(launcher, "rocm", arch, kernel, cases, tmp_path)
+
+
+@pytest.mark.parametrize("arch", INSTRUCTION_SETS)
+def test_other_ops(arch, tmp_path):
+    check_other_ops(launcher, "rocm", arch, tmp_path)
