@@ -3,6 +3,7 @@ emulator and needs clang. It covers RDNA3, RDNA4 and CDNA."""
 
 import ctypes
 import functools
+import mmap
 import os
 import struct
 
@@ -11,8 +12,10 @@ import pytest
 from generated import check_family, check_other_ops
 
 INSTRUCTION_SETS = {"gfx1100": "rdna3", "gfx1201": "rdna4", "gfx942": "cdna"}
-DESCRIPTOR = struct.Struct("<II8xq28xIH")  # shared bytes, scratch bytes, the code's offset, RSRC2, the user registers
+DESCRIPTOR = struct.Struct("<4xI8xq28xIH")  # scratch bytes, the code's offset, RSRC2, the user registers
 ONLY_THE_ARGUMENTS_ADDRESS, LDS_SHIFT = 0b1000, 15
+SHARED_BYTES = 65536 + 512  # a size that none of the emulator's other buffers has
+MAP_NORESERVE, WMMA_IU8 = 0x4000, 0xCC44
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +23,28 @@ def emulator(monkeypatch):
     if not os.environ.get("TERNQ_AMD_EMULATOR"):
         pytest.skip("TERNQ_AMD_EMULATOR does not name a checkout of tinygrad")
     monkeypatch.syspath_prepend(os.environ["TERNQ_AMD_EMULATOR"])
+    # With vectors, the C that the emulator writes for an integer MFMA does not compile.
+    monkeypatch.setattr("tinygrad.renderer.cstyle.ClangRenderer.supports_float4", False)
+    # It also reads shared memory for inactive lanes, whose addresses may be anything.
+    from test.mockgpu.amd import emu
+
+    with mmap.mmap(-1, 1 << 33, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | MAP_NORESERVE) as room:
+        middle, real = ctypes.addressof(ctypes.c_char.from_buffer(room)) + (1 << 32), emu.Buffer
+
+        def buffer(device, size, dtype, options=None):
+            is_shared = 4 * size == SHARED_BYTES
+            return real(device, size, dtype, options=emu.BufferSpec(external_ptr=middle) if is_shared else options)
+
+        monkeypatch.setattr(emu, "Buffer", buffer)
+        yield
+
+
+def without_constant_sums(image):
+    """The emulator takes WMMA's constant 0 for a register, so it is replaced by v[248:255], which stay zero."""
+    words = np.frombuffer(bytes(image) + bytes(64 - len(image) % 4), np.uint32).copy()
+    operands = np.flatnonzero(words >> 16 == WMMA_IU8) + 1
+    words[operands[words[operands] >> 18 & 0x1FF == 128]] += 256 + 248 - 128 << 18
+    return words
 
 
 def launch(code, name, grid, threads, buffers):
@@ -28,11 +53,11 @@ def launch(code, name, grid, threads, buffers):
 
     image, sections, _ = elf_loader(code.files(".hsaco", name)[0].read_bytes())
     at = next(section.header.sh_addr for section in sections if section.name == ".rodata")
-    shared_bytes, scratch_bytes, offset, rsrc2, registers = DESCRIPTOR.unpack_from(image, at)
+    scratch_bytes, offset, rsrc2, registers = DESCRIPTOR.unpack_from(image, at)
     assert registers & 0x7F == ONLY_THE_ARGUMENTS_ADDRESS
-    memory = np.frombuffer(bytes(image) + bytes(64), np.uint8)
+    memory = without_constant_sums(image)
     addresses = (ctypes.c_uint64 * 8)(*(buffer.ctypes.data for buffer in buffers))
-    program, rsrc2 = (memory.ctypes.data + at + offset, memory.size), rsrc2 | -(-shared_bytes // 512) << LDS_SHIFT
+    program, rsrc2 = (memory.ctypes.data + at + offset, memory.nbytes), rsrc2 | SHARED_BYTES // 512 << LDS_SHIFT
     instruction_set = INSTRUCTION_SETS[code.options.device.arch]
     run_asm(*program, *grid, threads, 1, 1, ctypes.addressof(addresses), rsrc2, scratch_bytes, instruction_set)
 

@@ -31,8 +31,8 @@ def attach_target(module: Any, device: Device) -> None:
     elif device.target == ROCM:
         extra = 'abi = "hip", '
     else:
-        arch, features = ("apple", "spirv:v1.3") if device.target == METAL else ("", "spirv:v1.6")
-        compute, storage, features = "fp32|fp16|int32|int16|int8", "b32|b16|b8", features + ",cap:Shader"
+        arch, features = "apple" * (device.target == METAL), "spirv:v1.6,cap:Shader"
+        compute, storage = "fp32|fp16|int32|int16|int8", "b32|b16|b8"
     if device.buffer_addresses:
         formats, compute = "vulkan-spirv-bda-v1", compute + "|int64"
         features += ",cap:Int64,cap:PhysicalStorageBufferAddresses,ext:SPV_KHR_physical_storage_buffer"

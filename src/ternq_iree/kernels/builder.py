@@ -166,7 +166,8 @@ class Builder:
 
 
 def barrier() -> None:
-    gpu.BarrierOp()
+    """Orders shared memory only, so loads from global memory stay in flight."""
+    gpu.BarrierOp(address_spaces=ir.Attribute.parse("[#gpu.address_space<workgroup>]"))
 
 
 def prefetch(buffer: Buffer, at: Index) -> None:

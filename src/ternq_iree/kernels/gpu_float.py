@@ -32,7 +32,7 @@ def _add_products(
 ) -> list[Value]:
     """Add one group's products to `sums`, a list by column and row. A sum past a column's rows gets x itself.
 
-    `place` is the block, group and plane, `factors` decodes a row's word at a digit, and a column's block is at `starts`.
+    `place` is the block, group and plane. `factors` decodes a digit of a row's word. The block's x is at `starts`.
     """
     (block, group, plane), fmt, height = place, rows.problem.format, len(sums) // len(starts)
     for run in decode.runs_of(fmt, group):

@@ -100,7 +100,7 @@ class BitPlanes(Columns):
 
 
 class Records(Columns):
-    """For tiles: `[token, group, chunk, 4 words]`. The odd number of chunks spreads tokens over shared memory's banks."""
+    """For tiles: `[token, group, chunk, 4 words]`. The odd number of chunks spreads tokens over memory banks."""
 
     name = "int8_records"
 

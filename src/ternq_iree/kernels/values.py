@@ -224,8 +224,6 @@ def select(condition: Value | bool, chosen: Operand, other: Operand) -> Value:
     type = next((side.type for side in (chosen, other) if isinstance(side, Value)), I32)
     if isinstance(condition, bool):
         return as_value(chosen if condition else other, type)
-    if not condition.type.lanes:  # Metal's SPIR-V 1.3 wants a condition for each lane
-        condition = condition.broadcast(type.lanes)
     return Value(arith.select(condition.mlir, as_value(chosen, type).mlir, as_value(other, type).mlir), type)
 
 
