@@ -13,11 +13,13 @@ import jax
 import numpy as np
 
 from ternq_iree.bench.workload import Workload
+from ternq_iree.devices import CUDA, VULKAN
 from ternq_iree.errors import TernqError
 from ternq_iree.frontend.compiled import Compiled
 from ternq_iree.frontend.explanation import Step
 from ternq_iree.frontend.ops import matmul
 from ternq_iree.options import Options
+from ternq_iree.runtime import detect
 from ternq_iree.runtime.backends import backend_for, usable_cores
 
 _ERROR_BOUNDS = {"int8": 1e-2, "exact": 1e-5}
@@ -62,6 +64,8 @@ def time_matmul(
     workload: Workload, tokens: int, precision: str, options: Options, threads: int | None, budget: float
 ) -> Timing:
     """Raises if the result is wrong."""
+    if options.device.target == VULKAN and detect.find(CUDA):
+        backend_for(CUDA)  # without a CUDA context, NVIDIA's driver lowers the clock between such short runs
     function, length = chain(precision, options, threads), workload.chain_length(tokens)
     program, arguments = function._program(
         [function.device_put(workload.activations(tokens))] * length, workload.copies

@@ -216,7 +216,8 @@ class CudaMma(_SplitDepth):
 
     @classmethod
     def suits(cls, problem: Matmul, device: Device) -> bool:
-        return problem.batch <= 32
+        """Few rows need the split of K for longer."""
+        return problem.batch <= (96 if problem.tiles <= 3 * device.units else 32)
 
     @classmethod
     def default(cls, problem: Matmul, device: Device) -> Self:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from ternq_iree.devices import Device
+from ternq_iree.formats import Order
 from ternq_iree.kernels import cuda_isa, floats
 from ternq_iree.kernels.builder import Buffer, Builder, loop, when
 from ternq_iree.kernels.cuda_fragments import WARP, Cell, WeightStage, encoding_of, load_activation_operands
@@ -196,7 +197,7 @@ class CudaWgmma(_Tiled):
     @classmethod
     def default(cls, problem: Matmul, device: Device) -> Self:
         warps, octets = cls._tiles_by_cost(problem, device)[0]
-        return cls._fitted(problem, device, warps, 1, octets, 256)
+        return cls._fitted(problem, device, warps, 1, octets, 512 if problem.format.order is Order.ADJACENT else 128)
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:

@@ -14,7 +14,7 @@ from ternq_iree.kernels.gpu_matvec import MatVec
 from ternq_iree.kernels.gpu_prepare import Rounder
 from ternq_iree.kernels.gpu_rows import ThreadRows
 from ternq_iree.kernels.operands import ACTIVATIONS, Operands
-from ternq_iree.kernels.problem import Matmul
+from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul
 from ternq_iree.kernels.staging import CHUNK, BitPlanes, Columns
 from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant
 
@@ -32,10 +32,9 @@ def _scaled(rows: ThreadRows, sums: list[Value], summaries: list[Value]) -> list
 class GpuDot(MatVec):
     family = "gpu-dot"
     summary = "packed int8 dot products"
-    switches: ClassVar = ("unroll", "fused", "early")
+    switches: ClassVar = ("unroll", "ahead", "fused")
 
     fused: int = 0  # 1: each workgroup rounds the activations itself, to the same bits, which saves a dispatch
-    early: int = 0  # blocks whose weights are on their way meanwhile
 
     @classmethod
     def refusal(cls, problem: Matmul, device: Device) -> str | None:
@@ -49,26 +48,22 @@ class GpuDot(MatVec):
         schedule = super().default(problem, device)
         if not (device.is_spirv and device.measured and problem.batch <= 2):
             return schedule
-        fused = schedule._fused(problem, device, 1)
+        fused = dataclasses.replace(schedule._fused(problem, device), ahead=1)
         return schedule if fused.misfit(problem, device) else fused
 
-    def _fused(self, problem: Matmul, device: Device, early: int) -> Self:
+    def _fused(self, problem: Matmul, device: Device) -> Self:
         """With workgroups so large that they come in few, whole waves over the multiprocessors."""
         per_tile = 16 // self.rows
         most = max(1, 768 // (self.splits * per_tile))
         tiles = ceil_div(problem.tiles, device.units * ceil_div(problem.tiles, device.units * most))
-        return dataclasses.replace(self, teams=tiles * per_tile, fused=1, early=early)
+        return dataclasses.replace(self, teams=tiles * per_tile, fused=1)
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
         for schedule in super().candidates(problem, device):
             yield schedule
-            if problem.batch <= 4 and schedule.rows <= 4:
-                yield from (schedule._fused(problem, device, early) for early in (0, 1, 2))
-
-    @property
-    def early_steps(self) -> int:
-        return self.early
+            if problem.batch <= INVARIANT_TOKENS and schedule.rows == 4:
+                yield dataclasses.replace(schedule._fused(problem, device), columns=problem.columns(4))
 
     def adapted(self, problem: Matmul) -> Self:
         return dataclasses.replace(super().adapted(problem), fused=int(self.fused and not problem.rotated))
@@ -166,15 +161,13 @@ class GpuPopcount(MatVec):
     ) -> list[Value]:
         staging, sums = self.staging(rows.problem), []
         words = list(zip(*(rows.words(block, plane, word) for word in range(4)), strict=True))
-
-        def add_bit(totals: list[Value], bit: int, token: Index) -> list[Value]:
-            """By Horner's rule, from the top bit, which counts as -128."""
-            bits = activations.load(staging.chunk(token, block, bit), 4).lanes()
-            counts = [[gpu_isa.popcount(word & mask) for word, mask in zip(row, bits, strict=True)] for row in words]
-            if bit == 7:
-                return [0 - functools.reduce(Value.__add__, row) for row in counts]
-            return [functools.reduce(Value.__add__, row, total << 1) for row, total in zip(counts, totals, strict=True)]
-
         for token in tokens:
-            sums += functools.reduce(functools.partial(add_bit, token=token), reversed(range(8)), [])
+            planes = [activations.load(staging.chunk(token, block, bit), 4).lanes() for bit in range(8)]
+            for row in words:
+                counts = [[gpu_isa.popcount(w & mask) for w, mask in zip(row, bits, strict=True)] for bits in planes]
+                # By Horner's rule, from the top bit, which counts as -128.
+                total = 0 - functools.reduce(Value.__add__, counts[7])
+                for bit in reversed(range(7)):
+                    total = functools.reduce(Value.__add__, counts[bit], total << 1)
+                sums.append(total)
         return _scaled(rows, sums, [activations.load(staging.summary(token, block), 4) for token in tokens])

@@ -17,9 +17,10 @@ from ternq_iree.kernels.builder import Buffer, Builder, barrier, loop, when
 from ternq_iree.kernels.gpu_rows import ThreadRows
 from ternq_iree.kernels.operands import ACTIVATIONS, Operands
 from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul, Schedule
-from ternq_iree.kernels.values import F32, Index, Value, ceil_div, constant, fma, from_lanes
+from ternq_iree.kernels.values import F32, Index, Value, ceil_div, constant, fma, from_lanes, minimum
 
 _MOST_COLUMNS = 16
+_SUMS_BYTES = 16384
 _MOST_ROWS_AT_ONCE = 8  # more would spill on RDNA
 
 
@@ -30,21 +31,22 @@ class MatVec(Schedule):
     splits: int  # threads that share a row
     columns: int
     unroll: int  # 1: a block's digits are unrolled, which takes longer to compile
+    ahead: int  # 1: a thread loads its next block before it works on this one
 
     ordering_fields: ClassVar = ("splits",)
-    switches: ClassVar[tuple[str, ...]] = ("unroll",)
+    switches: ClassVar[tuple[str, ...]] = ("unroll", "ahead")
 
     @property
     def threads(self) -> int:
         return self.teams * self.splits
 
-    @property
-    def early_steps(self) -> int:
-        """The blocks that a thread loads before it turns to the activations."""
-        return 0
-
     def shared_bytes(self, problem: Matmul) -> int:
-        return self.threads * self.columns * self.rows * 4 if self.splits > 1 else 0
+        return self.threads * self.rows * self._summed_columns * 4 if self.splits > 1 else 0
+
+    @property
+    def _summed_columns(self) -> int:
+        """The columns whose partial sums are in shared memory at once."""
+        return min(max(1, _SUMS_BYTES // (self.threads * self.rows * 4)), self.columns)
 
     def adapted(self, problem: Matmul) -> Self:
         return dataclasses.replace(self, columns=problem.columns(self.columns))
@@ -66,14 +68,14 @@ class MatVec(Schedule):
         splits = problem.even_split(min(ceil_div(device.units * 128, problem.tiles * passes), 32))
         teams = 4 * min(max(1, 16 // splits), problem.tiles)
         rows = 4 if columns <= 8 else 2  # at most 64 accumulators
-        return cls(rows, teams, splits, columns, int(device.measured and problem.rounds_activations))
+        return cls(rows, teams, splits, columns, int(device.measured and problem.rounds_activations), 0)
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
-        columns, splits = problem.columns(cls.most_columns(device)), {problem.even_split(most) for most in (5, 10, 20)}
-        for rows, height, split in itertools.product((2, 4, 8), (16, 64), sorted(splits)):
-            if 4 <= rows * columns <= 64 and 32 <= height // rows * split <= 512:
-                yield cls(rows, height // rows, split, columns, int(problem.rounds_activations))
+        columns, splits = problem.columns(cls.most_columns(device)), {problem.even_split(most) for most in (10, 20)}
+        for rows, split, unroll, ahead in itertools.product((2, 4), sorted(splits), (0, 1), (0, 1)):
+            if 4 <= rows * columns <= 32 and (problem.rounds_activations or not unroll):
+                yield cls(rows, 16 // rows * max(1, 10 // split), split, columns, unroll, ahead)
 
     def grid(self, problem: Matmul, slots: Index) -> tuple[Index, Index]:
         return ceil_div(problem.rows, self.teams * self.rows), ceil_div(slots, self.columns)
@@ -92,16 +94,23 @@ class MatVec(Schedule):
 
     def emit(self, k: Builder, problem: Matmul) -> None:
         operands, team, split = Operands(k, problem), k.thread % self.teams, k.thread // self.teams
-        first_slot, first_row = k.group_y * self.columns, k.group_x * (self.teams * self.rows)
-        own_row, count = first_row + team * self.rows, min(self.rows, _MOST_ROWS_AT_ONCE)
+        own_row, count = (k.group_x * self.teams + team) * self.rows, min(self.rows, _MOST_ROWS_AT_ONCE)
+        first_slot, cells = k.group_y * self.columns, self.columns * self.rows
         slices = [ThreadRows(k, problem, operands, own_row + first, count) for first in range(0, self.rows, count)]
-        early = [split + step * self.splits for step in range(min(self.early_steps, problem.blocks // self.splits))]
-        for block, rows in itertools.product(early, slices):
-            rows.hold(block, rows.fetch(block))
+
+        def fetch(block: Value) -> list[Value]:
+            block = minimum(block, problem.blocks - 1)
+            return [value for rows in slices for value in rows.fetch(block)] if self.ahead else []
+
+        first_fetched = fetch(split)
         activations, tokens = self.activations(k, problem, operands, first_slot)
         parts = range(len(slices)), range(len(problem.format.planes)), range(problem.groups_per_block)
 
-        def add_block(totals: list[Value], block: Value) -> list[Value]:
+        def add_block(step: Index, carried: list[Value]) -> list[Value]:
+            block, totals, fetched = split + step * self.splits, carried[:cells], carried[cells:]
+            for number, rows in enumerate(slices if fetched else ()):
+                rows.hold(block, fetched[number * len(fetched) // len(slices) :][: len(fetched) // len(slices)])
+            fetched = fetch(block + self.splits)
             for number, plane, group in itertools.product(*parts):
                 if number or plane or group:  # with the block, or its activations would be kept for this next use
                     block, *totals = gpu_isa.settled(k.device, [block, *totals])
@@ -109,32 +118,40 @@ class MatVec(Schedule):
                 for cell, term in enumerate(self.group_sums(slices[number], activations, tokens, block, group, plane)):
                     at = cell // count * self.rows + number * count + cell % count
                     totals[at] = fma(term, scales[cell % count], totals[at])
-            return totals
+            return totals + fetched
 
-        done = len(early) * self.splits
-        steps: Index = (problem.blocks - done) // self.splits
+        steps: Index = problem.blocks // self.splits
         if problem.blocks % self.splits:
-            steps = (problem.blocks - done + self.splits - 1 - split) // self.splits
-        totals = functools.reduce(add_block, early, [constant(0, F32)] * (self.columns * self.rows))
-        totals = loop(steps, lambda step, totals: add_block(totals, split + step * self.splits + done), totals)
-        lanes = min(self.rows, 4)
-        vectors = [(*divmod(i, self.rows), from_lanes(totals[i : i + lanes])) for i in range(0, len(totals), lanes)]
+            steps = (problem.blocks + self.splits - 1 - split) // self.splits
+        totals = loop(steps, add_block, [constant(0, F32)] * cells + first_fetched)
+        self._store(k, operands, [totals[first : first + self.rows] for first in range(0, cells, self.rows)])
+
+    def _store(self, k: Builder, operands: Operands, columns: list[list[Value]]) -> None:
+        """Add up the threads that share a row, always in the same order."""
+        width, lanes, team = self.teams * self.rows, min(self.rows, 4), k.thread % self.teams
+        first_slot, first_row, at_once = k.group_y * self.columns, k.group_x * width, self._summed_columns
+
+        def vectors(columns: list[list[Value]]) -> Iterator[tuple[int, Value, Value]]:
+            for (column, totals), row in itertools.product(enumerate(columns), range(0, self.rows, lanes)):
+                yield column, team * self.rows + row, from_lanes(totals[row : row + lanes])
+
         if self.splits == 1:
-            for column, row, vector in vectors:
-                operands.store(first_slot + column, own_row + row, vector)
+            for column, row, vector in vectors(columns):
+                operands.store(first_slot + column, first_row + row, vector)
             return
+        shared = k.scratch(self.splits * at_once * width, F32)
+        for first in range(0, self.columns, at_once):
 
-        width = self.teams * self.rows
-        shared = k.scratch(self.splits * self.columns * width, F32)
-        for column, row, vector in vectors:
-            shared.store(split * (self.columns * width) + team * self.rows + (column * width + row), vector)
-        barrier()
+            def add_up(step: Index, _: list[Value], first: int = first) -> None:
+                cell = k.thread + step * self.threads
+                with when(cell < min(at_once, self.columns - first) * width):
+                    parts = [shared.load(cell + part * at_once * width) for part in range(self.splits)]
+                    total = functools.reduce(Value.__add__, parts)
+                    operands.store(first_slot + cell // width + first, first_row + cell % width, total)
 
-        def sum_over_splits(step: Index, _: list[Value]) -> None:
-            cell = k.thread + step * self.threads
-            with when(cell < self.columns * width):
-                parts = [shared.load(cell + part * self.columns * width) for part in range(self.splits)]
-                total = functools.reduce(Value.__add__, parts)
-                operands.store(first_slot + cell // width, first_row + cell % width, total)
-
-        loop(ceil_div(self.columns * width, self.threads), sum_over_splits)
+            if first:
+                barrier()
+            for column, row, vector in vectors(columns[first : first + at_once]):
+                shared.store(k.thread // self.teams * (at_once * width) + row + column * width, vector)
+            barrier()
+            loop(ceil_div(at_once * width, self.threads), add_up)

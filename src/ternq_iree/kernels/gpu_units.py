@@ -1,7 +1,6 @@
 """What multiplies a small tile in the portable prefill kernels: packed dot products, or AMD's WMMA and MFMA."""
 
 import abc
-import functools
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -118,8 +117,9 @@ class DotUnit(_LaneUnit):
 
     def multiply(self, weights: list[Value], activations: Value, sums: Value) -> Value:
         def add_row(row: Value, total: Value) -> Value:
-            quads = zip(row.lanes(), activations.lanes(), strict=True)
-            return functools.reduce(lambda total, pair: gpu_isa.dot4(self.device, *pair, total), quads, total)
+            for codes, bytes_ in zip(row.lanes(), activations.lanes(), strict=True):
+                total = gpu_isa.dot4(self.device, codes, bytes_, total)
+            return total
 
         return from_lanes(list(map(add_row, weights, sums.lanes())))
 
