@@ -48,9 +48,13 @@ class Device:
         return self.target in (VULKAN, METAL)
 
     @property
+    def is_nvidia(self) -> bool:
+        return self.vendor == _NVIDIA
+
+    @property
     def converts_bytes(self) -> bool:
         """Whether turning a byte into a float is as fast as a multiply-add."""
-        return not self.is_cpu and self.vendor != _NVIDIA
+        return not self.is_cpu and not self.is_nvidia
 
     @property
     def converts_float16(self) -> bool:

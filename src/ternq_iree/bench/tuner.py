@@ -10,12 +10,14 @@ import numpy as np
 
 from ternq_iree.bench.timing import precompile, time_matmul
 from ternq_iree.bench.workload import Workload
-from ternq_iree.devices import Device
+from ternq_iree.devices import CPU, CUDA, Device
 from ternq_iree.formats import FORMATS
 from ternq_iree.kernels import choice
 from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul, Schedule
 from ternq_iree.options import Options
 from ternq_iree.tuning import Entry, Tuning
+
+_SECONDS = {CPU: 0.3, CUDA: 0.015}  # for a trial; other queues are slow to start
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,7 @@ def measure(
     precompile([(t.workload, t.problem.batch, t.problem.precision, t.options(device)) for t in planned])
     times = {}
     for trial in planned:
-        problem, budget = trial.problem, 0.3 if device.is_cpu else 0.015
+        problem, budget = trial.problem, _SECONDS.get(device.target, 0.06)
         timing = time_matmul(trial.workload, problem.batch, problem.precision, trial.options(device), threads, budget)
         times[trial] = timing.microseconds
         report(trial, timing.microseconds)

@@ -98,7 +98,7 @@ def round_to_bytes(device: Device, value: Value) -> Value:
     Compilers like to fuse MAGIC's addition with the product before it, which would round some values the other way.
     """
     if device.is_spirv:
-        return operation("spirv.GL.RoundEven", value.type, value).to(I32)
+        return (operation("spirv.GL.RoundEven", value.type, value) + MAGIC).bitcast(I32)
     if device.target == ROCM:
         return intrinsic("roundeven", value.type, value).to(I32)
     if device.target == CUDA:
@@ -107,14 +107,13 @@ def round_to_bytes(device: Device, value: Value) -> Value:
 
 
 def _divide_127(peak: Value) -> Value:
-    """127 / peak, correctly rounded, by long division. Vulkan's own may be 2.5 ulp off, which would move ties."""
+    """127 / peak, correctly rounded. Vulkan's own division may be 2.5 ulp off, which would move ties.
+
+    With the peak's 24-bit mantissa D, the quotient's is 127 * 2**shift / D. An estimate that is a little low leaves a
+    small remainder, which 32 bits hold although the dividend, a multiple of 2**32, does not fit them.
+    """
     divisor = peak & 0x7FFFFF | 0x800000
-    quotient, remainder = constant(0, I32), constant(127 << 17, I32)
-    for bits in (8, 8, 8, 3):
-        quotient = (quotient << bits) + (remainder << bits) // divisor
-        remainder = (remainder << bits) % divisor
-    # 127 * 2**44 / divisor has 27 or 28 bits. Round to 24 here, since a conversion's rounding is unspecified too.
-    extra = select(quotient < 1 << 27, 3, 4)
-    half = constant(1, I32) << extra - 1
-    rounded = (quotient + half >> extra << extra).to(F32)  # 127 is prime, so no quotient is a tie
-    return (rounded.bitcast(I32) - (peak & INFINITY) + (106 << 23)).bitcast(F32)
+    shift = select(divisor < (127 << 17) + 1, 40, 41)
+    low = ((shift + 127 << 23).bitcast(F32) * 127.0 / divisor.to(F32)).to(I32) - 16
+    quotient = low + (divisor - low * divisor * 2) // (divisor * 2)
+    return (quotient.to(F32).bitcast(I32) - (peak & INFINITY) + (150 - shift << 23)).bitcast(F32)

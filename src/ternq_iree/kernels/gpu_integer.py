@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 
 from ternq_iree.devices import METAL, Device
 from ternq_iree.kernels import decode, floats, gpu_isa
-from ternq_iree.kernels.builder import Buffer, Builder, barrier, loop
+from ternq_iree.kernels.builder import Buffer, Builder, barrier
 from ternq_iree.kernels.gpu_matvec import MatVec
 from ternq_iree.kernels.gpu_prepare import Rounder
 from ternq_iree.kernels.gpu_rows import ThreadRows
@@ -63,7 +63,8 @@ class GpuDot(MatVec):
         for schedule in super().candidates(problem, device):
             yield schedule
             if problem.batch <= INVARIANT_TOKENS and schedule.rows == 4:
-                yield dataclasses.replace(schedule._fused(problem, device), columns=problem.columns(4))
+                fused = dataclasses.replace(schedule._fused(problem, device), columns=problem.columns(4))
+                yield from (dataclasses.replace(fused, ahead=ahead) for ahead in (0, 1))
 
     def adapted(self, problem: Matmul) -> Self:
         return dataclasses.replace(super().adapted(problem), fused=int(self.fused and not problem.rotated))
@@ -88,15 +89,11 @@ class GpuDot(MatVec):
         staging, chunks = Columns(problem.depth, problem.group), problem.depth // CHUNK
         shared, rounder = k.scratch(staging.words(self.columns), lanes=4), Rounder(k, staging)
         x = floats.FloatInput(k, ACTIVATIONS, problem.input)
-
-        def round_chunks(step: Index, _: list[Value]) -> None:
-            task = k.thread + step * self.threads
-            column, chunk = task // chunks, task % chunks
-            first = operands.token(first_slot + column) * problem.depth + chunk * CHUNK
-            values = [value for quad in range(0, CHUNK, 4) for value in x.load(first + quad).lanes()]
-            rounder.store_columns(shared, column, chunk, values, column < self.columns)
-
-        loop(ceil_div(self.columns * chunks, self.threads), round_chunks)
+        tasks = [k.thread + first for first in range(0, self.columns * chunks, self.threads)]
+        firsts = [operands.token(first_slot + task // chunks) * problem.depth + task % chunks * CHUNK for task in tasks]
+        loaded = [[value for quad in range(0, CHUNK, 4) for value in x.load(first + quad).lanes()] for first in firsts]
+        for task, values in zip(tasks, loaded, strict=True):
+            rounder.store_columns(shared, task // chunks, task % chunks, values, task < self.columns * chunks)
         barrier()
         return shared, list(range(self.columns))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from iree.compiler.dialects import llvm, math
+from iree.compiler.dialects import gpu, llvm, math
 
 from ternq_iree.devices import CUDA, ROCM, Device
 from ternq_iree.kernels.values import BOOL, I32, I64, Value, constant, intrinsic, operation
@@ -42,6 +42,14 @@ def settled(device: Device, values: list[Value]) -> list[Value]:
     values = list(map(pinned, values))
     llvm.CallIntrinsicOp(None, "llvm.amdgcn.sched.barrier", [constant(0, I32).mlir], [], [])
     return values
+
+
+def from_other_lane(device: Device, value: Value, flip: int) -> Value:
+    """The value in lane `own ^ flip` of the subgroup."""
+    shuffled = gpu.ShuffleOp(
+        value.mlir, constant(flip, I32).mlir, constant(device.subgroup, I32).mlir, gpu.ShuffleMode.XOR
+    )
+    return Value(shuffled.shuffleResult, value.type)
 
 
 def popcount(word: Value) -> Value:

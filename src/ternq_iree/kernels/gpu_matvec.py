@@ -72,10 +72,11 @@ class MatVec(Schedule):
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
-        columns, splits = problem.columns(cls.most_columns(device)), {problem.even_split(most) for most in (10, 20)}
-        for rows, split, unroll, ahead in itertools.product((2, 4), sorted(splits), (0, 1), (0, 1)):
-            if 4 <= rows * columns <= 32 and (problem.rounds_activations or not unroll):
-                yield cls(rows, 16 // rows * max(1, 10 // split), split, columns, unroll, ahead)
+        columns = problem.columns(cls.most_columns(device))
+        splits = sorted({problem.even_split(most) for most in (10, 16, 20)})
+        for rows, split, unroll in itertools.product((2, 4), splits, range(1 + problem.rounds_activations)):
+            if 4 <= rows * columns <= 32:
+                yield cls(rows, 16 // rows * max(1, 10 // split), split, columns, unroll, 0)
 
     def grid(self, problem: Matmul, slots: Index) -> tuple[Index, Index]:
         return ceil_div(problem.rows, self.teams * self.rows), ceil_div(slots, self.columns)

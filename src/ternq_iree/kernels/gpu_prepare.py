@@ -1,9 +1,10 @@
 """Rotation and staging of activations on a GPU: one thread for each 16 neighbouring activations.
 
-Threads meet only through shared memory, so the subgroup size does not matter.
+Threads meet through shared memory, so the subgroup size does not matter, or through shuffles where it is always 32.
 """
 
 import functools
+from collections.abc import Callable
 
 from ternq_iree.devices import Device
 from ternq_iree.errors import TernqError
@@ -70,12 +71,12 @@ class Rounder:
 
     def __init__(self, k: Builder, staging: Staging):
         self._k, self._staging = k, staging
-        self._peaks, self._sums = (k.scratch(k.threads) for _ in range(2))
+        self._scratch = functools.cache(lambda role, lanes: k.scratch(k.threads * max(lanes, 1), lanes=lanes))
 
     def round(self, values: list[Value]) -> tuple[list[Value], Value]:
         """The codes, in the low bytes of words, and the group's scale."""
         own_peak = functools.reduce(maximum, map(floats.magnitude_bits, values))
-        peak = functools.reduce(maximum, self._across_group(self._peaks, own_peak))
+        peak = self._combined("peaks", maximum, own_peak)
         factor, scale = floats.int8_scaling(self._k.device, peak)
         return [floats.round_to_bytes(self._k.device, value * factor) for value in values], scale
 
@@ -83,7 +84,7 @@ class Rounder:
         staging, (codes, scale) = self._staging, self.round(values)
         assert isinstance(staging, Columns)
         own_sum = (functools.reduce(Value.__add__, codes) << 16).signed_shift(16)  # without MAGIC's bits
-        total = functools.reduce(Value.__add__, self._across_group(self._sums, own_sum))
+        total = self._combined("sums", Value.__add__, own_sum)
         group, within = chunk // staging.chunks, chunk % staging.chunks
         packed = _packed(self._k, codes)
         if isinstance(staging, BitPlanes):
@@ -96,11 +97,20 @@ class Rounder:
 
     def _bit_plane(self, packed: Value, bit: Value) -> Value:
         """One bit of each of the group's codes: chunk p goes to digit p of each byte, as in the weights' layout."""
-        chunks = self._across_group(self._k.scratch(4 * self._k.threads, lanes=4), packed)
+        chunks = self._across_group("codes", packed)
         return functools.reduce(Value.__or__, ((chunk >> bit & EACH_BYTE) << p for p, chunk in enumerate(chunks)))
 
-    def _across_group(self, shared: Buffer, mine: Value) -> list[Value]:
+    def _combined(self, role: str, combine: Callable[[Value, Value], Value], mine: Value) -> Value:
+        if not self._k.device.is_nvidia:
+            return functools.reduce(combine, self._across_group(role, mine))
+        for bit in range(self._staging.chunks.bit_length() - 1):
+            mine = combine(mine, gpu_isa.from_other_lane(self._k.device, mine, 1 << bit))
+        return mine
+
+    def _across_group(self, role: str, mine: Value) -> list[Value]:
+        """Each role has memory of its own, so that one's barrier also keeps another's reads and writes apart."""
         thread, count, size = self._k.thread, self._staging.chunks, max(mine.type.lanes, 1)
+        shared = self._scratch(role, mine.type.lanes)
         shared.store(thread * size, mine)
         barrier()
         return [shared.load((thread // count * count + i) * size, mine.type.lanes) for i in range(count)]

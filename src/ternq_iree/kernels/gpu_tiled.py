@@ -39,18 +39,14 @@ class _Tiled(Schedule):
     @classmethod
     def _fitted(cls, problem: Matmul, device: Device, rows: int, most: int) -> Self:
         step = cls.unit(device).tokens
-        return cls(rows, ceil_div(problem.columns(most), step) * step, int(device.measured))
+        return cls(rows, ceil_div(problem.columns(most), step) * step, 0)
 
     @classmethod
     def default(cls, problem: Matmul, device: Device) -> Self:
-        """The largest tile that fits, unless that leaves multiprocessors idle."""
-        columns = min(4 * device.columns, 2048 // max(device.subgroup, 32)) if cls.family == "gpu-matrix" else 32
-        tiles = [cls._fitted(problem, device, *tile) for tile in ((128, columns), (64, columns), (64, columns // 2))]
-        fitting = [tile for tile in tiles if not tile.misfit(problem, device)]
-        busy = (
-            t for t in fitting if ceil_div(problem.rows, t.rows) * ceil_div(problem.batch, t.columns) >= device.units
-        )
-        return next(busy, fitting[-1])
+        """128 rows by 32 tokens is near the best on the H100. Fewer rows, if more would leave it idle or not fit."""
+        large = cls._fitted(problem, device, 128, 32)
+        idle = ceil_div(problem.rows, large.rows) * ceil_div(problem.batch, large.columns) < device.units
+        return cls._fitted(problem, device, 64, 32) if idle or large.misfit(problem, device) else large
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:

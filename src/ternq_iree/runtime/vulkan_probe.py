@@ -36,7 +36,7 @@ class VulkanDevice:
             and (self.has_dot or not row.dot)
             and (not row.subgroup or row.subgroup in self.subgroups)
             and (not row.matrix_shape or row.matrix_shape in self.matrix_shapes)
-            and (not row.buffer_addresses or row.vendor == self.vendor)
+            and (not row.is_nvidia or row.vendor == self.vendor)  # its shuffles do not ask for their subgroup size
         )
 
     def is_described_by(self, row: Device) -> bool:
@@ -85,6 +85,8 @@ def _matrix_shapes(vulkan: Any, instance: Any, handle: Any) -> tuple[tuple[int, 
     count = ctypes.c_uint32(256)
     table = ctypes.create_string_buffer(_MATRIX.pack(_MATRIX_PROPERTIES, *[0] * 10) * count.value)
     query(handle, ctypes.byref(count), table)
-    rows = [row[2:-1] for row in _MATRIX.iter_unpack(table.raw[: count.value * _MATRIX.size]) if row[-1] == _SUBGROUP_SCOPE]
+    rows = [
+        row[2:-1] for row in _MATRIX.iter_unpack(table.raw[: count.value * _MATRIX.size]) if row[-1] == _SUBGROUP_SCOPE
+    ]
     floats = {row[:2] for row in rows if row[6] == _FLOAT32}
     return tuple(row[:3] for row in rows if row[3:] == (_SINT8, _SINT8, _SINT32, _SINT32, 0) and row[:2] in floats)
