@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from reference import gaussian, random_weights, same_bits
+from support import need
 
 import ternq_iree as tq
 from ternq_iree.frontend import build
@@ -67,6 +68,23 @@ def test_a_forked_child_works_on_a_cpu_and_is_refused_a_gpu(target):
     child, parent = output_of(start(script)).splitlines()
     assert parent == "parent 0 True"
     assert child == "child True" if target == "llvm-cpu" else "spawn" in child
+
+
+def test_a_vulkan_device_is_closed_before_its_driver_is_unloaded():
+    need("vulkan-spirv")
+    script = """
+        import atexit, pathlib
+        def count_threads():
+            print(sum("iree" in path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")))
+        atexit.register(count_threads)
+        f = tq.compile(lambda x: tq.matmul(x, w) + 1, target="vulkan-spirv")
+        held = [f(f.device_put(x)) for _ in range(3)] + [f(x).block_until_ready() for _ in range(3)]
+        for _ in range(4):
+            f(x)
+        count_threads()
+    """
+    while_open, at_exit = map(int, output_of(start(script)).split())
+    assert while_open > at_exit == 0
 
 
 @pytest.fixture

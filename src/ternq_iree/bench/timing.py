@@ -33,8 +33,8 @@ class Timing:
     step: Step | None = None
 
 
-def median_seconds(submit: Callable[[], object], wait: Callable[[], object], budget: float) -> float:
-    """For one `submit`. Each sample queues several, so that the host's delay in waking up does not count."""
+def median_seconds(submit: Callable[[], object], wait: Callable[[], object], budget: float, most: int = 16) -> float:
+    """For one `submit`. Each sample queues up to `most`, so that the host's delay in waking up does not count."""
 
     def sample(count: int) -> float:
         start = time.perf_counter()
@@ -47,7 +47,7 @@ def median_seconds(submit: Callable[[], object], wait: Callable[[], object], bud
     if estimate < 1:  # the next calls may still record a graph
         sample(2)
         estimate = sample(1)
-    count = max(1, min(16, int(budget / 5 / estimate)))
+    count = max(1, min(most, int(budget / 5 / estimate)))
     return statistics.median(sample(count) for _ in range(max(3, min(15, int(budget / estimate / count)))))
 
 
@@ -71,7 +71,8 @@ def time_matmul(
         [function.device_put(workload.activations(tokens))] * length, workload.copies
     )
     results, again = program.repeater(arguments)
-    seconds = median_seconds(again, backend_for(function.target).wait, budget)
+    most = 64 if function.target == VULKAN else 16  # the turn from the CUDA context takes half a millisecond
+    seconds = median_seconds(again, backend_for(function.target).wait, budget, most)
     error, step = workload.error(np.asarray(results[-1])), function.explain()[0]
     if not error <= _ERROR_BOUNDS[precision] * (1 if results[-1].size >= 1000 else 3):
         raise TernqError(f"{step.kernel} {step.tiling} is off by {error:.1e} on {workload.weights}; please report it")

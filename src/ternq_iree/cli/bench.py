@@ -10,6 +10,7 @@ from ternq_iree.bench import bandwidth
 from ternq_iree.bench.peer import Peer
 from ternq_iree.bench.timing import precompile, time_matmul
 from ternq_iree.cli import arguments
+from ternq_iree.devices import CPU, CUDA
 from ternq_iree.options import Options
 from ternq_iree.runtime import detect
 from ternq_iree.runtime.backends import usable_cores
@@ -32,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
     peer = options.llama_cpp and Peer(options.llama_cpp, not device.is_cpu, threads)
     cases = list(itertools.product(arguments.workloads(options, device), options.tokens))
     precompile([(workload, tokens, options.precision, settings) for workload, tokens in cases])
-    budget, results = 1.0 if device.is_cpu else 0.1, []
+    budget, results = {CPU: 1.0, CUDA: 0.1}.get(device.target, 0.4), []
     for workload, tokens in cases:
         ours = time_matmul(workload, tokens, options.precision, settings, threads, budget)
         theirs = peer and peer.time_matmul(workload, tokens, budget)

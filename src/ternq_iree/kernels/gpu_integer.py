@@ -46,7 +46,7 @@ class GpuDot(MatVec):
     def default(cls, problem: Matmul, device: Device) -> Self:
         """On a large Vulkan device a dispatch costs more than rounding a few tokens once on each multiprocessor."""
         schedule = super().default(problem, device)
-        if not (device.is_spirv and device.measured and problem.batch <= 2):
+        if not (device.is_spirv and device.measured and problem.batch <= INVARIANT_TOKENS):
             return schedule
         fused = dataclasses.replace(schedule._fused(problem, device), ahead=1)
         return schedule if fused.misfit(problem, device) else fused
@@ -56,15 +56,14 @@ class GpuDot(MatVec):
         per_tile = 16 // self.rows
         most = max(1, 768 // (self.splits * per_tile))
         tiles = ceil_div(problem.tiles, device.units * ceil_div(problem.tiles, device.units * most))
-        return dataclasses.replace(self, teams=tiles * per_tile, fused=1)
+        return dataclasses.replace(self, teams=tiles * per_tile, columns=problem.columns(4), fused=1)
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
         for schedule in super().candidates(problem, device):
             yield schedule
             if problem.batch <= INVARIANT_TOKENS and schedule.rows == 4:
-                fused = dataclasses.replace(schedule._fused(problem, device), columns=problem.columns(4))
-                yield from (dataclasses.replace(fused, ahead=ahead) for ahead in (0, 1))
+                yield from (dataclasses.replace(schedule._fused(problem, device), ahead=ahead) for ahead in (0, 1))
 
     def adapted(self, problem: Matmul) -> Self:
         return dataclasses.replace(super().adapted(problem), fused=int(self.fused and not problem.rotated))
@@ -72,6 +71,8 @@ class GpuDot(MatVec):
     def misfit(self, problem: Matmul, device: Device) -> str | None:
         if self.fused and (problem.rotated or self.threads % (problem.group // CHUNK)):
             return "rounding in the kernel needs whole groups of threads, and no rotation"
+        if self.fused and self.columns * problem.depth > 6 * CHUNK * self.threads:
+            return "a thread would round more activations than its registers hold"
         return super().misfit(problem, device)
 
     def shared_bytes(self, problem: Matmul) -> int:

@@ -1,6 +1,7 @@
 """A target's device in this process: its buffers, the copies to and from it, and the order of its work."""
 
 import abc
+import atexit
 import ctypes
 import os
 import threading
@@ -31,6 +32,9 @@ class Buffer:
         self.pooled = pooled  # False for memory that a module allocated
         self.shared = False  # others may be reading it, so it is never written or reused
 
+    def release(self) -> None:
+        self.hal = None
+
 
 class Backend(abc.ABC):
     """Work runs in the order in which it was submitted, so a buffer can be reused as soon as its array is dropped."""
@@ -42,6 +46,7 @@ class Backend(abc.ABC):
         self._free: defaultdict[int, list[Buffer]] = defaultdict(list)
         self._free_bytes = 0
         self._copies: dict[Hashable, tuple[Buffer, Any]] = {}
+        self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # whatever must `release` the device before it closes
 
     @abc.abstractmethod
     def hal_device(self, threads: int | None = 1) -> Any: ...
@@ -169,19 +174,31 @@ class GpuBackend(Backend):
             rt.flags.parse_flags("--vulkan_dedicated_compute_queue=false")
         try:
             driver = rt._binding.create_hal_driver(DRIVERS[target])
-            self._device = _kept_for_ever(driver.create_device(driver.query_available_devices()[present.index]))
+            self._device = driver.create_device(driver.query_available_devices()[present.index])
         except (RuntimeError, ValueError) as error:
             raise TernqError(f"cannot open {present.name}: {error}; check its driver, or use target='{CPU}'") from None
-        self._timeline, self._submitted = _kept_for_ever(self._device.create_semaphore(0)), 0
-        self._doorbell = _kept_for_ever(self._device.create_semaphore(0))
-        self._staging = _kept_for_ever(
-            self._device.allocator.allocate_buffer(
-                int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
-                int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED | rt.BufferUsage.MAPPING_PERSISTENT),
-                _STAGING_BYTES,
-            )
+        self._timeline, self._doorbell, self._submitted = *(self._device.create_semaphore(0) for _ in range(2)), 0
+        self._staging = self._device.allocator.allocate_buffer(
+            int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
+            int(rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING_SCOPED | rt.BufferUsage.MAPPING_PERSISTENT),
+            _STAGING_BYTES,
         )
-        self._staged = _kept_for_ever(self._staging.map().asarray([_STAGING_BYTES], np.dtype(np.uint8)))
+        self._staged = self._staging.map().asarray([_STAGING_BYTES], np.dtype(np.uint8))
+        self._resources = _kept_for_ever([self._device, self._timeline, self._doorbell, self._staging, self._staged])
+        if target == VULKAN:
+            atexit.register(self._close)
+
+    def _close(self) -> None:
+        """IREE's threads wait inside the Vulkan driver, and crash the process if that is unloaded under them."""
+        if self.forked:
+            return
+        with self.lock:
+            self.wait()
+            for user in list(self.users):
+                user.release()
+            self._device = self._timeline = self._doorbell = self._staging = self._staged = None
+            while self._resources:
+                self._resources.pop()
 
     def hal_device(self, threads: int | None = 1) -> Any:
         if self.forked:
@@ -189,6 +206,8 @@ class GpuBackend(Backend):
                 f"the {self.target} device was opened before this process was forked, and a GPU does not survive a "
                 "fork; start worker processes with multiprocessing's 'spawn' method"
             )
+        if self._device is None:
+            raise TernqError(f"the {self.target} device was closed, as Python is exiting; read results before that")
         return self._device
 
     def submit(self, commands: Any) -> None:
@@ -216,9 +235,9 @@ class GpuBackend(Backend):
 
     def _allocate(self, size: int) -> Buffer:
         allocator = self.hal_device().allocator
-        return Buffer(
-            allocator.allocate_buffer(int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT), size), size
-        )
+        memory = allocator.allocate_buffer(int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT), size)
+        self.users.add(buffer := Buffer(memory, size))
+        return buffer
 
     def write(self, buffer: Buffer, data: np.ndarray) -> None:
         with self.lock:
@@ -270,7 +289,7 @@ def check_threads(threads: int | None) -> None:
 
 
 def _kept_for_ever(resource: Any) -> Any:
-    """Closing a device joins its threads, which hangs in a forked child, so no device is ever closed."""
+    """Closing a device joins its threads, which hangs in a forked child, so Python's own clean-up never gets to."""
     rt._binding.disable_leak_checker()
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
     return resource

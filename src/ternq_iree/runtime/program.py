@@ -49,6 +49,8 @@ class Program:
         updates = iter(signature.updates)
         self._outputs = [(spec, spec.nbytes, next(updates) if spec.nbytes else -1) for spec in signature.results]
         self._loaded_on: Any = None
+        self._context: Any = None
+        self._calls: dict[tuple[int, ...], _Call] = {}
 
     def __call__(self, arguments: Sequence[Any]) -> list[DeviceArray]:
         backend = self.load()
@@ -80,6 +82,10 @@ class Program:
                 self._load(backend, hal_device)
         return backend
 
+    def release(self) -> None:
+        """Let go of the device, which is closing."""
+        self._calls, self._context, self._loaded_on = {}, None, None
+
     def _bind(
         self, backend: Backend, arguments: Sequence[Any]
     ) -> tuple[list[DeviceArray], list[DeviceArray], list[Buffer]]:
@@ -106,8 +112,8 @@ class Program:
         except (RuntimeError, ValueError) as error:
             raise TernqError(f"cannot load the function on the {backend.target} device: {error}") from None
         self._main, self._record = module.lookup_function("main"), module.lookup_function("main_record")
-        self._calls: dict[tuple[int, ...], _Call] = {}
-        self._weights, self._loaded_on = weights, hal_device
+        self._calls, self._weights, self._loaded_on = {}, weights, hal_device
+        backend.users.add(self)
 
     def _run(self, backend: Backend, buffers: list[Buffer]) -> Any:
         """The module's results, or None if the call was replayed."""
@@ -159,6 +165,7 @@ class Program:
                 result._buffer, placed[updated]._buffer = donor, None
             else:  # the old values were still needed, so IREE wrote a copy
                 result._buffer = Buffer(actual, result.nbytes, pooled=False)
+                result._backend.users.add(result._buffer)
         for position in self._signature.donated:
             array = placed[position]
             if array._buffer is not None and array._source is None:
