@@ -15,10 +15,12 @@ from ternq_iree.passes import (
     lower_to_kernels,
     quantize_activations,
     raise_stablehlo,
+    record_transfers_anew,
     replay,
     select_kernels,
     verify,
     weights_to_parameters,
+    widen_reductions,
 )
 from ternq_iree.passes.rewriting import walk
 
@@ -33,12 +35,16 @@ STEPS: dict[str, Callable[[Any, Options], None] | str] = {
     "ternq-select-kernels": select_kernels.run,
     "ternq-lower-to-kernels": lower_to_kernels.run,
     "ternq-weights-to-parameters": weights_to_parameters.run,
+    "ternq-widen-reductions": widen_reductions.run,
     "ternq-lower-stablehlo": "iree-stablehlo-input-transformation-pipeline",
     "ternq-bind-abi": bind_abi.run,
+}
+BEFORE_IREE = list(STEPS)
+STEPS |= {
     "ternq-conform-spirv": conform_spirv.run,  # after IREE has generated the kernels' code
     "ternq-replay": replay.run,  # after IREE has compiled the rest down to its HAL dialect
+    "ternq-record-transfers-anew": record_transfers_anew.run,
 }
-BEFORE_IREE = list(STEPS)[:-2]
 
 # A stage is the IR after a step.
 STAGES = {

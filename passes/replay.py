@@ -25,12 +25,13 @@ _HARMLESS = (
     *("hal.buffer_view.assert", "hal.buffer_view.buffer", "hal.buffer_view.create", "hal.buffer.assert"),
     "hal.fence.create",
 )
-_COMMANDS = tuple(f"hal.command_buffer.{name}" for name in ("dispatch", "copy_buffer", "fill_buffer", "update_buffer"))
-_BARRIER, _CREATE, _FINALIZE = (f"hal.command_buffer.{name}" for name in ("execution_barrier", "create", "finalize"))
+TRANSFERS = tuple(f"hal.command_buffer.{name}_buffer" for name in ("copy", "fill", "update"))
+_COMMANDS = ("hal.command_buffer.dispatch", *TRANSFERS)
+_BARRIER, CREATE, _FINALIZE = (f"hal.command_buffer.{name}" for name in ("execution_barrier", "create", "finalize"))
 
 
 def run(module: Any, options: Options) -> None:
-    for create in ops_named(module, _CREATE):
+    for create in ops_named(module, CREATE):
         _limit_concurrency(create)
     recorders = _recorders(module)
     for function in public_functions(module):
@@ -62,16 +63,20 @@ def _i(bits: int, number: int) -> Any:
     return ir.IntegerAttr.get(ir.IntegerType.get_signless(bits), number)
 
 
-def _recorders(module: Any) -> dict[str, Any]:
-    """For each global that holds a command buffer: the block that records it."""
+def recorder_calls(module: Any) -> dict[str, tuple[Any, Any]]:
+    """For each global that holds a command buffer: the call that records it, and the function called."""
     symbols, found = ir.SymbolTable(module), {}
     for store in ops_named(module, "util.global.store"):
         call = producer(store.operands[0], "util.call")
         if call is not None and str(call.result.type) == "!hal.command_buffer" and not call.operands:
-            blocks = symbols[call.attributes["callee"].value].regions[0].blocks
-            if len(blocks) == 1:
-                found[store.attributes["global"].value] = blocks[0]
+            found[store.attributes["global"].value] = call, symbols[call.attributes["callee"].value]
     return found
+
+
+def _recorders(module: Any) -> dict[str, Any]:
+    """The one block that records each of those, where there is only one."""
+    bodies = {name: function.regions[0].blocks for name, (_, function) in recorder_calls(module).items()}
+    return {name: blocks[0] for name, blocks in bodies.items() if len(blocks) == 1}
 
 
 def _recorder_of(execute: Any, recorders: dict[str, Any]) -> Any:
@@ -152,7 +157,7 @@ def _inline_commands(recorder: Any, execute: Any, commands: Any) -> Any:
     """Copy the ops of `recorder` here, with the execution's buffers for its slots. Returns the command buffer."""
     copies: dict[Any, Any] = {}
     for op in (op.operation for op in recorder.operations):
-        if op.name == _CREATE:
+        if op.name == CREATE:
             if commands is None:
                 device, affinity = copies[op.opview.device], copies[op.opview.queue_affinity]
                 modes, categories = op.attributes["modes"], op.attributes["command_categories"]

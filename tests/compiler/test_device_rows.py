@@ -49,8 +49,8 @@ def abstract_weights(name):
 
 
 def apply(op, precision, x, w):
-    if op == "matmul":
-        return tq.matmul(x, w, precision=precision) + 1  # so that a kernel of IREE's own is checked too
+    if op == "matmul":  # with a kernel of IREE's own after it
+        return tq.matmul(x, w, precision=precision).astype(jax.numpy.bfloat16).max(1)
     if op == "expert_matmul":
         return tq.expert_matmul(x, tq.stack([w, w]), np.int32([[0], [1]]), precision=precision)
     return tq.take(w, x.argmax(1)) if op == "take" else w.dequantize()

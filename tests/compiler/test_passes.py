@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
 from reference import gaussian, random_weights
 
@@ -35,6 +36,11 @@ def test_replay():
     w, _ = random_weights("q1_0", (64, 256))
     function = tq.compile(lambda x: tq.matmul(x, w), gaussian(16, 256), target="cuda", arch="sm_90")
     file_check(function.ir("hal"), FOLDER / "replay.check")
+
+
+def test_record_transfers_anew():
+    function = tq.compile(lambda *parts: jnp.concatenate(parts), *[gaussian(64)] * 2, target="vulkan-spirv")
+    file_check(function.ir("hal"), FOLDER / "record_transfers_anew.check")
 
 
 def test_the_printed_ir_goes_back_into_opt(tmp_path, capsys):

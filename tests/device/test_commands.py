@@ -85,7 +85,7 @@ def test_devices_check(target, capsys):
 
 def test_devices_check_reports_wrong_numbers_and_goes_on(monkeypatch, capsys):
     every_check = conformance.checks
-    monkeypatch.setattr(conformance, "checks", lambda device: list(every_check(device))[-2:])
+    monkeypatch.setattr(conformance, "checks", lambda device: list(every_check(device))[-3:-1])
     monkeypatch.setattr(conformance, "expert_matmul", lambda *operands: tq.expert_matmul(*operands) * 1.001)
     assert main(["devices", "--check", "--target=llvm-cpu"]) == 1
     assert re.search(r"expert_matmul: FAILED \(error 1.0e-03.*\n.*: ok.*\n  1 failed", capsys.readouterr().out)

@@ -160,6 +160,14 @@ def test_repeated_calls_see_new_arguments_and_spare_held_results(target):
     assert all(error(actual, wanted) <= 1e-4 for actual, wanted in [*held.values(), (y, expected)])
 
 
+def test_copies_follow_their_buffers_from_call_to_call(target):
+    function = tq.compile(lambda x, y: (jnp.concatenate([x, y]), x), target=target)
+    arguments = [function.device_put((X + step, X - step)) for step in range(4)]
+    for step, (joined, same) in enumerate([function(*pair) for pair in arguments]):
+        assert same_bits(joined, np.concatenate([X + step, X - step]))
+        assert same_bits(same, X + step)
+
+
 def test_more_independent_dispatches_than_a_cuda_graph_takes_at_once(target):
     function = tq.compile(lambda xs: [tq.matmul(x, W) for x in xs], target=target)
     xs = function.device_put([X * scale for scale in range(1, 41)])

@@ -44,6 +44,7 @@ def checks(device: Device) -> Iterator[Check]:
     yield "float16 activations", 1e-5, lambda: _products(options, [(x[:3].astype(np.float16), w)], "exact")
     yield "take: every format, bit for bit", 0, lambda: _rows(options, weights)
     yield "expert_matmul", 1e-5, lambda: _experts(options, w)
+    yield "copies, with new buffers in each call", 0, lambda: _copies(options, x)
     yield "batch invariance, and a NaN stays in its token", 0, lambda: _invariance(options, x[:8].copy(), weights[:3])
 
 
@@ -85,6 +86,11 @@ def _experts(options: Options, w: QuantizedArray) -> float:
     x, ids = _lossless(3), np.array([[1, 0], [1, 1], [0, -1]], np.int32)
     expected = np.einsum("mk,mtnk->mtn", x.astype(np.float64), np.asarray(experts)[ids])
     return _error(Compiled(expert_matmul, options)(x, experts, ids), expected)
+
+
+def _copies(options: Options, x: np.ndarray) -> float:
+    join = Compiled(lambda *parts: jax.numpy.concatenate(parts), options)
+    return float(np.mean(np.stack([join(row, -row) for row in x]) != np.hstack([x, -x])))
 
 
 def _invariance(options: Options, x: np.ndarray, weights: list[QuantizedArray]) -> float:

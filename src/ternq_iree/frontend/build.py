@@ -17,8 +17,8 @@ from ternq_iree.passes.rewriting import ops_named, public_functions
 
 IREE_STAGES = ("flow", "stream", "executable-targets", "hal", "vm")
 # Where IREE's compiler is stopped for a pass of ours.
-_STOPS = {"hal": "ternq-replay"}
-_VULKAN_STOPS = {"executable-targets": "ternq-conform-spirv", **_STOPS}
+_STOPS = {"hal": ["ternq-replay"]}
+_VULKAN_STOPS = {"executable-targets": ["ternq-conform-spirv"], "hal": ["ternq-replay", "ternq-record-transfers-anew"]}
 
 
 def build(stablehlo: str, options: Options, *flags: str) -> Built:
@@ -59,10 +59,10 @@ def _to_hal(module: Any, options: Options, *flags: str) -> Any:
     if options.serial:
         flags = (*flags, "--iree-stream-partitioning-favor=debug")
     resume: list[str] = []
-    for stage, step in (_VULKAN_STOPS if options.device.target == VULKAN else _STOPS).items():
+    for stage, steps in (_VULKAN_STOPS if options.device.target == VULKAN else _STOPS).items():
         arguments = *flags, *resume, f"--compile-to={stage}", "--emit-mlir-bytecode"
         module = pipeline.parse(run_compiler(_bytecode(module), options.device, *arguments))
-        pipeline.run_steps(module, [step], options)
+        pipeline.run_steps(module, steps, options)
         resume = [f"--compile-from={stage}"]
     return module
 

@@ -177,6 +177,9 @@ class GpuBackend(Backend):
             self._device = driver.create_device(driver.query_available_devices()[present.index])
         except (RuntimeError, ValueError) as error:
             raise TernqError(f"cannot open {present.name}: {error}; check its driver, or use target='{CPU}'") from None
+        self._this_thread, self._cuda_context = threading.local(), ctypes.c_void_p()
+        if target == CUDA:
+            detect.cuda_library().cuCtxGetCurrent(ctypes.byref(self._cuda_context))
         self._timeline, self._doorbell, self._submitted = *(self._device.create_semaphore(0) for _ in range(2)), 0
         self._staging = self._device.allocator.allocate_buffer(
             int(rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE),
@@ -208,6 +211,9 @@ class GpuBackend(Backend):
             )
         if self._device is None:
             raise TernqError(f"the {self.target} device was closed, as Python is exiting; read results before that")
+        if self._cuda_context and not hasattr(self._this_thread, "has_context"):
+            detect.cuda_library().cuCtxSetCurrent(self._cuda_context)  # IREE does so only where it opens the device
+            self._this_thread.has_context = True
         return self._device
 
     def submit(self, commands: Any) -> None:

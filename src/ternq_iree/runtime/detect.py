@@ -100,9 +100,13 @@ def _probe_cpu() -> Present | str:
     return _present(f"this {machine} CPU", rows, False) if rows else f"{machine} is neither x86-64 nor 64-bit Arm"
 
 
+def cuda_library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
 def _probe_cuda() -> Present | str:
     try:
-        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        cuda = cuda_library()
     except OSError:
         return "NVIDIA's driver is not installed"
     name, major, minor = ctypes.create_string_buffer(256), ctypes.c_int(), ctypes.c_int()
