@@ -12,6 +12,7 @@ from ternq_iree.passes import (
     conform_spirv,
     expand_rotations,
     fold_dequantize,
+    isolate_unaligned_slices,
     lower_to_kernels,
     quantize_activations,
     raise_stablehlo,
@@ -37,6 +38,7 @@ STEPS: dict[str, Callable[[Any, Options], None] | str] = {
     "ternq-weights-to-parameters": weights_to_parameters.run,
     "ternq-widen-reductions": widen_reductions.run,
     "ternq-lower-stablehlo": "iree-stablehlo-input-transformation-pipeline",
+    "ternq-isolate-unaligned-slices": isolate_unaligned_slices.run,
     "ternq-bind-abi": bind_abi.run,
 }
 BEFORE_IREE = list(STEPS)

@@ -64,6 +64,25 @@ def test_activations_that_are_slices_at_odd_offsets(target):
     assert all(error(a, as_float64(e)) <= 1e-5 for a, e in zip(function(flat), expected, strict=True))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_slices_and_padding_off_a_vectors_boundary(target, dtype):
+    def function(v, at):
+        wide = v[:, :1024] * 2
+        return [
+            v.reshape(-1)[3:4099] * 2,
+            v[:, 2:1026] * 2,
+            (v * 4)[:, 2:1026] * 2,
+            v[:, 1:1025].max(1),
+            jax.lax.dynamic_slice(v, (0, at), (8, 1024)) * 2,
+            jax.lax.dynamic_update_slice(v, wide, (0, at)),
+            jnp.pad(wide, ((0, 0), (3, 5))),
+            jnp.concatenate([v[:, :2] * 4, wide, v[:, :6] * 8], 1),
+        ]
+
+    v = gaussian(8, 1032).astype(dtype)
+    assert all(map(same_bits, tq.compile(function, target=target)(v, 3), function(jnp.asarray(v), 3)))
+
+
 @pytest.mark.parametrize("closed_over", [True, False])
 def test_scan_vmap_and_cond(target, closed_over):
     layers = [random_weights("q1_0", (128, 128), seed) for seed in range(3)]

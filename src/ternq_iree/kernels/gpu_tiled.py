@@ -19,7 +19,7 @@ from ternq_iree.kernels.gpu_cooperative import CooperativeUnit
 from ternq_iree.kernels.gpu_rows import ThreadRows
 from ternq_iree.kernels.gpu_units import AmdUnit, DotUnit, Tiles, Unit
 from ternq_iree.kernels.operands import ACTIVATIONS, Operands
-from ternq_iree.kernels.problem import Matmul, Schedule
+from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul, Schedule
 from ternq_iree.kernels.staging import Records
 from ternq_iree.kernels.values import F32, Index, Value, ceil_div, from_lanes, minimum
 
@@ -166,7 +166,8 @@ class GpuMatrix(_Tiled):
 
     @classmethod
     def suits(cls, problem: Matmul, device: Device) -> bool:
-        return problem.batch > 16
+        """On the H100 it beats the mat-vec as soon as batch invariance allows."""
+        return problem.batch > (INVARIANT_TOKENS if device.is_nvidia else 16)
 
     def kernel_subgroup(self, device: Device) -> int:
         return device.subgroup
