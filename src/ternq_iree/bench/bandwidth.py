@@ -6,6 +6,8 @@ import iree.runtime as rt
 import numpy as np
 
 from ternq_iree.bench.timing import median_seconds
+from ternq_iree.devices import CUDA, VULKAN
+from ternq_iree.runtime import detect
 from ternq_iree.runtime.backends import GpuBackend, backend_for, usable_cores
 
 _BYTES = 512 << 20
@@ -13,6 +15,8 @@ _BYTES = 512 << 20
 
 def bytes_per_second(target: str, threads: int | None) -> float:
     """On a CPU, of reading; on a GPU, of a copy, counting the bytes read and the bytes written."""
+    if target == VULKAN and (twin := detect.find(CUDA)) and twin.name == detect.require(VULKAN).name:
+        target = CUDA  # NVIDIA's Vulkan driver copies at a fifth of the memory's speed
     backend = backend_for(target)
     if isinstance(backend, GpuBackend):
         source, copy = backend.allocate(_BYTES), backend.allocate(_BYTES)
