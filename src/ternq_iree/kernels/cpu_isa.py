@@ -1,5 +1,6 @@
 """A CPU's int8 dot product and byte look-up, each behind one small function. Operands are vectors of int32."""
 
+import itertools
 from collections.abc import Callable
 
 from ternq_iree.devices import Device
@@ -57,13 +58,22 @@ def look_up(table: Value, indices: Value) -> Value:
 
 def digits_of(device: Device, fmt: Format, word: Value) -> Callable[[int], Value]:
     """`decode.quad_codes` for any digit of one word."""
-    if fmt.radix != 3 or not permutes_bytes(device):
+    if fmt.radix != 3:
         return lambda digit: decode.quad_codes(device, fmt, word, digit)
-    # One look-up turns each byte into its last four digits, two bits each. The first digit is two comparisons.
     data = word.bitcast(I8)
+    if not permutes_bytes(device):
+        # Tripling a byte brings its next digit to the front, and keeps a flipped top bit flipped.
+        tripled = list(itertools.accumulate(range(4), lambda bytes_, _: bytes_ * 3, initial=data ^ 0x80))
+        return lambda digit: _first_digit(tripled[digit])
+    # One look-up turns each byte into its last four digits, two bits each.
     table = [sum((byte * 3**p % 256 * 3 >> 8) << 2 * (p - 1) for p in range(1, 5)) for byte in range(256)]
     quarters = [constant(table[first : first + 64], I8 * 64) for first in range(0, 256, 64)]
     low, high = (intrinsic("x86.avx512.vpermi2var.qi.512", I8 * 64, quarters[i], data, quarters[i + 1]) for i in (0, 2))
     packed = select(data >= 128, high, low).bitcast(I32)
-    first = ((data >= 86).to(I8, signed=False) + (data >= 171).to(I8, signed=False)).bitcast(I32)
-    return lambda digit: packed >> 2 * (digit - 1) & 3 * decode.EACH_BYTE if digit else first
+    return lambda digit: packed >> 2 * (digit - 1) & 3 * decode.EACH_BYTE if digit else _first_digit(data ^ 0x80)
+
+
+def _first_digit(flipped: Value) -> Value:
+    """Of base-3 bytes whose top bit is flipped, because x86 compares signed bytes: 1 from 86 on, and 2 from 171."""
+    one, two = (flipped.signed_above(least - 129).to(I8, signed=False) for least in (86, 171))
+    return (one + two).bitcast(I32)

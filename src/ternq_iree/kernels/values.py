@@ -127,6 +127,9 @@ class Value:
     def equals(self, other: "Operand") -> "Value":
         return self._compare(other, "eq")
 
+    def signed_above(self, other: "Operand") -> "Value":
+        return self._compare(other, "sgt")
+
     def signed_shift(self, bits: int) -> "Value":
         return self._binary(bits, arith.ShRSIOp)
 
