@@ -7,7 +7,7 @@ from pathlib import Path
 from ternq_iree.devices import DEVICES, Device
 from ternq_iree.errors import TernqError
 from ternq_iree.formats import FORMATS
-from ternq_iree.kernels.choice import choose
+from ternq_iree.kernels.choice import FAMILIES, choose
 from ternq_iree.kernels.problem import Matmul
 from ternq_iree.tuning import Tuning
 
@@ -25,10 +25,12 @@ COLUMNS = [
     ("F16, BF16", HALVES, "exact", 1),
     ("F16, BF16 prefill", HALVES, "exact", 512),
 ]
-# The rows whose code has been run, with every family that they can take.
-HARDWARE = ("avx512", "avx512-vnni", "avx2", "x86-64", "sm_90", "sm_80", "sm_61", "nvidia")
-EMULATED = ("neon-dot", "arm64", "lavapipe", "lavapipe-matrix", "generic", "generic-dot", "bc-250", "apple-m")
-EMULATED += ("gfx1100", "gfx1201", "gfx942")
+# The rows whose code has been run: with every family, or with those named.
+HARDWARE = dict.fromkeys(("avx512", "avx512-vnni", "avx2", "x86-64", "sm_90", "sm_61", "nvidia"), FAMILIES.keys())
+HARDWARE |= {"sm_75": {"gpu-dot"}, "sm_80": {"cuda-mma", "cuda-mma-float", "cuda-tiled"}, "sm_86": {"cuda-tiled"}}
+EMULATED = dict.fromkeys(("neon-dot", "arm64", "lavapipe", "lavapipe-matrix", "generic", "apple-m"), FAMILIES.keys())
+EMULATED |= dict.fromkeys(("gfx1100", "gfx1201", "gfx942"), FAMILIES.keys())
+EMULATED |= {"generic-dot": {"gpu-dot", "gpu-dot-tiled"}, "bc-250": {"gpu-float"}}
 
 
 def cell(device: Device, names: list[str], precision: str, tokens: int) -> str:
@@ -37,8 +39,8 @@ def cell(device: Device, names: list[str], precision: str, tokens: int) -> str:
         families = {choose(problem, device, Tuning()).schedule.family for problem in problems}
     except TernqError as error:
         return f"refused: {error}"
-    mark = "H" if device.arch in HARDWARE else "E" if device.arch in EMULATED else "C"
-    return f"{', '.join(sorted(families))} ({mark})"
+    ran = (mark for mark, rows in (("H", HARDWARE), ("E", EMULATED)) if families <= rows.get(device.arch, set()))
+    return f"{', '.join(sorted(families))} ({next(ran, 'C')})"
 
 
 def updated_page() -> str:

@@ -15,7 +15,7 @@ from ternq_iree.runtime import detect
 DATA = Path(__file__).parent / "data"
 
 
-def _skip_unless_required(target, reason):
+def skip_unless_required(target, reason):
     (pytest.fail if target in os.environ.get("TERNQ_REQUIRED_TARGETS", "").split(",") else pytest.skip)(reason)
 
 
@@ -24,18 +24,18 @@ def need(target, arch=None):
     try:
         present = detect.require(target)
     except tq.TernqError as error:
-        _skip_unless_required(target, str(error))
+        skip_unless_required(target, str(error))
     if arch and arch not in present.runs:
         if present.is_accelerator:  # no one GPU runs every architecture
             pytest.skip(f"{present.name} cannot run {arch}")
-        _skip_unless_required(target, f"{present.name} cannot run {arch}")
+        skip_unless_required(target, f"{present.name} cannot run {arch}")
     if present.device.arch == "lavapipe":
         lavapipe.open_quietly()
 
 
 def need_tool(name, target):
     """The path of a program that checks `target`'s code."""
-    return shutil.which(name) or _skip_unless_required(target, f"{name} is not installed")
+    return shutil.which(name) or skip_unless_required(target, f"{name} is not installed")
 
 
 def run_matmuls(cases, precision="int8", **options):

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from generated import generate
 from reference import FORMATS, LOW_BIT
-from support import need_tool
+from support import need_tool, skip_unless_required
 
 import ternq_iree as tq
 from ternq_iree.devices import DEVICES
@@ -65,8 +65,11 @@ def check_ptx(code, row):
 
 
 def check_spirv(code, row):
+    validator = need_tool("spirv-val", row.target)
+    if row.matrix and re.search(r"20\d\d\.\d", subprocess.getoutput("spirv-val --version"))[0] < "2023.4":
+        skip_unless_required(row.target, "spirv-val knows cooperative matrices from 2023.4 on")
     for path in code.files(".spv"):
-        subprocess.run([need_tool("spirv-val", row.target), "--target-env", "vulkan1.3", path], check=True)
+        subprocess.run([validator, "--target-env", "vulkan1.3", path], check=True)
 
 
 def check_msl(code, row):

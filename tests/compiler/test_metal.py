@@ -35,7 +35,7 @@ def as_cpp(source):
 def launcher(code):
     text = "\n".join(["#include <metal_stdlib>", *(as_cpp(path.read_text()) for path in code.files(".metal"))])
     flags = ["-std=c++17", "-w", "-shared", "-fPIC", "-fno-gnu-unique", "-fsingle-precision-constant", f"-I{SHIM}"]
-    command = [need_tool("g++", "metal-spirv"), *flags, "-xc++", "-", "-o", code.folder / "kernels.so"]
+    command = [need_tool("g++", "llvm-cpu"), *flags, "-xc++", "-", "-o", code.folder / "kernels.so"]
     subprocess.run(command, input=text, text=True, check=True)
     library = ctypes.CDLL(code.folder / "kernels.so")
 
