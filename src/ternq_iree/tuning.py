@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ternq_iree.atomic import write_atomically
+from ternq_iree.devices import device_named
 from ternq_iree.errors import TernqError
+from ternq_iree.formats import format_named
 
 VERSION = 1
 Key = tuple[str, str, str, int, int, str]
@@ -55,7 +57,7 @@ class Tuning:
 def read_tuning(path: str | os.PathLike[str]) -> Tuning:
     try:
         return _parse(json.loads(Path(path).read_bytes()))
-    except (OSError, TypeError, ValueError) as error:
+    except (OSError, TernqError, TypeError, ValueError) as error:
         raise TernqError(f"cannot read the tuning file {path}: {error}; make one with ternq-iree tune") from None
 
 
@@ -85,4 +87,12 @@ def _parse(document: Any) -> Tuning:
         )
         if {type(name) for name in names} != {str} or {type(size) for size in sizes} != {int}:
             raise ValueError(f"entry {number} needs text for its names and whole numbers for its sizes and tiling")
-    return Tuning(entries)
+    return Tuning(tuple(map(_with_known_names, entries)))
+
+
+def _with_known_names(entry: Entry) -> Entry:
+    """A misspelt name would match nothing, and nobody would notice."""
+    if entry.precision not in ("int8", "exact"):
+        raise ValueError(f"precision must be 'int8' or 'exact', got {entry.precision!r}")
+    arch, fmt = device_named(entry.target, entry.arch).arch, format_named(entry.format).name
+    return dataclasses.replace(entry, arch=arch, format=fmt)

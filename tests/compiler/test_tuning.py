@@ -56,6 +56,8 @@ def with_entries(*changes):
         ("[]", "it needs an object"),
         (json.dumps(DOCUMENT | {"version": 2}), "reads version 1, got 2; upgrade"),
         (with_entries({"rows": "512"}), "entry 0 needs"),
+        (with_entries({"target": "CUDA "}), "unknown target 'CUDA '"),
+        (with_entries({"precision": "int4"}), "got 'int4'"),
         (with_entries({"family": "magic"}), "unknown kernel family 'magic'"),
         (with_entries({"tiling": {"tiles": 2}}), "a cuda-mma tiling has the positive fields"),
         (with_entries({"tiling": FIRST["tiling"] | {"stages": 99}}), "bytes of shared memory"),
