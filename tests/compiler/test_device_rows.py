@@ -107,7 +107,7 @@ CHECKS = {
 }
 
 
-@pytest.mark.parametrize(("row", "uses"), cases())
+@pytest.mark.parametrize(("row", "uses"), list(cases()))
 def test_row(row, uses, tmp_path):
     weights = {name: abstract_weights(name) for name in {use[0] for use in uses}}
     xs = [jax.ShapeDtypeStruct((tokens or 1, DEPTH), np.float32) for _, _, tokens, _ in uses]
