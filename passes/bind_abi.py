@@ -10,7 +10,7 @@ from iree.compiler import ir
 
 from ternq_iree.dialect import ops
 from ternq_iree.options import Options
-from ternq_iree.passes.rewriting import public_functions
+from ternq_iree.passes.rewriting import optimization_barrier, public_functions
 
 UPDATES = "ternq.updates"  # for each result, the donated argument that it updates, or -1
 _IN_PLACE = {"stablehlo.dynamic_update_slice": 0, "tensor.insert_slice": 1}  # op: the operand that it updates
@@ -26,7 +26,7 @@ def run(module: Any, options: Options) -> None:
         with ir.InsertionPoint(exit.operations[-1]):
             for position, argument in enumerate(arguments):
                 if position not in updates:  # without a later use, IREE feels free to overwrite an argument
-                    ir.Operation.create("util.optimization_barrier", [argument.type], [argument])
+                    optimization_barrier(argument)
         attributes = [ir.DictAttr.get({})] * len(arguments)
         for position in (position for position, updated in enumerate(updates) if updated < 0):
             entry.add_argument(ir.Type.parse("!hal.buffer"), function.location)

@@ -11,7 +11,7 @@ from typing import Any
 from iree.compiler import ir
 
 from ternq_iree.options import Options
-from ternq_iree.passes.rewriting import ops_named
+from ternq_iree.passes.rewriting import ops_named, optimization_barrier
 
 _VECTOR_BYTES = 16
 
@@ -23,15 +23,15 @@ def run(module: Any, options: Options) -> None:
         if not _is_aligned(op.operands[0].type, op.attributes["static_offsets"]):
             if isinstance(op.operands[0], ir.OpResult):  # or IREE moves the slice into the kernel before it
                 with ir.InsertionPoint(op), op.location:
-                    op.operands[0] = _barrier(op.operands[0])
+                    op.operands[0] = optimization_barrier(op.operands[0])
             with ir.InsertionPoint.after(op), op.location:
-                isolated = _barrier(op.result)
+                isolated = optimization_barrier(op.result)
             op.result.replace_all_uses_except(isolated, isolated.owner.operation)
     for op in ops_named(module, "tensor.insert_slice", "tensor.pad", "tensor.concat"):
         for position, offsets in enumerate(_places(op)):
             if not _is_aligned(op.result.type, offsets):
                 with ir.InsertionPoint(op), op.location:
-                    op.operands[position] = _barrier(op.operands[position])
+                    op.operands[position] = optimization_barrier(op.operands[position])
 
 
 def _places(op: Any) -> list[Sequence[int]]:
@@ -48,7 +48,3 @@ def _is_aligned(whole: Any, offsets: Sequence[int]) -> bool:
     element_bytes = max(1, getattr(whole.element_type, "width", 32) // 8)
     strides = (math.prod(whole.shape[axis + 1 :]) * element_bytes for axis in range(whole.rank))
     return all((1 if n < 0 else n) * stride % _VECTOR_BYTES == 0 for n, stride in zip(offsets, strides, strict=False))
-
-
-def _barrier(value: Any) -> Any:
-    return ir.Operation.create("util.optimization_barrier", [value.type], [value]).result

@@ -74,6 +74,11 @@ def after_definition(value: Any) -> Any:
     return ir.InsertionPoint.after(value.owner)
 
 
+def optimization_barrier(value: Any) -> Any:
+    """The same value, which IREE's optimizations cannot see through."""
+    return ir.Operation.create("util.optimization_barrier", [value.type], [value]).result
+
+
 def custom_call_fields(op: Any, prefix: str) -> tuple[str, Any] | None:
     """The target and the attributes of a `stablehlo.custom_call` whose target starts with `prefix`."""
     target = op.attributes["call_target_name"].value

@@ -124,3 +124,8 @@ def format_named(name: str) -> Format:
     if not isinstance(name, str) or name.lower() not in FORMATS:
         raise TernqError(f"unknown format {name!r}; choose one of {', '.join(FORMATS)}")
     return FORMATS[name.lower()]
+
+
+def check_precision(precision: str) -> None:
+    if precision not in ("int8", "exact"):
+        raise TernqError(f"precision must be 'int8' or 'exact', got {precision!r}")

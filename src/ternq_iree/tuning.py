@@ -13,7 +13,7 @@ from typing import Any
 from ternq_iree.atomic import write_atomically
 from ternq_iree.devices import device_named
 from ternq_iree.errors import TernqError
-from ternq_iree.formats import format_named
+from ternq_iree.formats import check_precision, format_named
 
 VERSION = 1
 Key = tuple[str, str, str, int, int, str]
@@ -92,7 +92,6 @@ def _parse(document: Any) -> Tuning:
 
 def _with_known_names(entry: Entry) -> Entry:
     """A misspelt name would match nothing, and nobody would notice."""
-    if entry.precision not in ("int8", "exact"):
-        raise ValueError(f"precision must be 'int8' or 'exact', got {entry.precision!r}")
+    check_precision(entry.precision)
     arch, fmt = device_named(entry.target, entry.arch).arch, format_named(entry.format).name
     return dataclasses.replace(entry, arch=arch, format=fmt)

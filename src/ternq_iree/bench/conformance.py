@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
 from ternq_iree.array import QuantizedArray, stack, with_rotation
-from ternq_iree.bench.workload import random_weights
+from ternq_iree.bench.workload import random_weights, relative_error
 from ternq_iree.devices import Device
 from ternq_iree.formats import FORMATS
 from ternq_iree.frontend.compiled import Compiled
@@ -61,10 +60,6 @@ def _lossless(tokens: int) -> np.ndarray:
     return (x.reshape(tokens, -1, 128) * scales).reshape(tokens, -1).astype(np.float32)
 
 
-def _error(actual: Any, expected: np.ndarray) -> float:
-    return float(np.linalg.norm(np.asarray(actual) - expected) / np.linalg.norm(expected))
-
-
 def _multiply(options: Options, cases: list[tuple[np.ndarray, QuantizedArray]], precision: str) -> list[np.ndarray]:
     multiply = functools.partial(matmul, precision=precision, preferred_element_type=np.float32)
     return jax.tree.map(np.asarray, Compiled(lambda cases: [multiply(*case) for case in cases], options)(cases))
@@ -72,7 +67,7 @@ def _multiply(options: Options, cases: list[tuple[np.ndarray, QuantizedArray]], 
 
 def _products(options: Options, cases: list[tuple[np.ndarray, QuantizedArray]], precision: str) -> float:
     expected = [x.astype(np.float64) @ np.asarray(w).T for x, w in cases]
-    return float(np.max(list(map(_error, _multiply(options, cases, precision), expected))))
+    return float(np.max(list(map(relative_error, _multiply(options, cases, precision), expected))))
 
 
 def _rows(options: Options, weights: list[QuantizedArray]) -> float:
@@ -85,7 +80,7 @@ def _experts(options: Options, w: QuantizedArray) -> float:
     experts = stack([w, jax.tree.map(lambda leaf: np.roll(leaf, 1, axis=1), w)])
     x, ids = _lossless(3), np.array([[1, 0], [1, 1], [0, -1]], np.int32)
     expected = np.einsum("mk,mtnk->mtn", x.astype(np.float64), np.asarray(experts)[ids])
-    return _error(Compiled(expert_matmul, options)(x, experts, ids), expected)
+    return relative_error(Compiled(expert_matmul, options)(x, experts, ids), expected)
 
 
 def _copies(options: Options, x: np.ndarray) -> float:

@@ -49,7 +49,7 @@ class Peer:
     """`location` is a folder of ggml's shared libraries, or one of them. A GPU is always met with CUDA."""
 
     def __init__(self, location: Path, on_gpu: bool, threads: int):
-        folder, self._on_gpu = location if location.is_dir() else location.parent, on_gpu
+        folder = location if location.is_dir() else location.parent
         base, library = (_open(folder, part) for part in ("base", "cuda" if on_gpu else "cpu"))
         self._ggml: Any = base
         for name, (result, *arguments) in _SIGNATURES.items():

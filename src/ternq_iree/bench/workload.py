@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import jax
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ternq_iree import codec
 from ternq_iree.array import QuantizedArray, from_bytes
@@ -31,6 +32,10 @@ def random_weights(fmt: Format, rows: int, depth: int) -> QuantizedArray:
         blocks = codec.pack_blocks(fmt, codes, scales)
     trailer = np.array([0.02, *[0] * 7], np.float32).view(np.uint8)[: fmt.trailer_bytes]
     return from_bytes(np.append(blocks[rng.integers(0, distinct, count)], trailer), fmt.name, (rows, depth))
+
+
+def relative_error(actual: ArrayLike, expected: np.ndarray) -> float:
+    return float(np.linalg.norm(np.asarray(actual) - expected) / np.linalg.norm(expected))
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +78,7 @@ class Workload:
         """Relative to a float64 product of the unrounded activations, over rows spread through the matrix."""
         rows, dense = self._checked
         expected = self.activations(len(y)).astype(np.float64) @ dense.T
-        return float(np.linalg.norm(y[:, rows] - expected) / np.linalg.norm(expected))
+        return relative_error(y[:, rows], expected)
 
     @functools.cached_property
     def _checked(self) -> tuple[np.ndarray, np.ndarray]:

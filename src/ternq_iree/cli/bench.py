@@ -34,7 +34,8 @@ def run(options: argparse.Namespace) -> None:
     cases = list(itertools.product(arguments.workloads(options, device), options.tokens))
     precompile([(workload, tokens, options.precision, settings) for workload, tokens in cases])
     budget, results = {CPU: 1.0, CUDA: 0.1}.get(device.target, 0.4), []
-    for workload, tokens in cases:
+    while cases:
+        workload, tokens = cases.pop(0)  # so that a finished workload's copies are freed
         ours = time_matmul(workload, tokens, options.precision, settings, threads, budget)
         theirs = peer and peer.time_matmul(workload, tokens, budget)
         assert ours.step is not None

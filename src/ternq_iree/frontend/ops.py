@@ -8,10 +8,10 @@ import numpy as np
 
 from ternq_iree.array import QuantizedArray
 from ternq_iree.errors import TernqError
+from ternq_iree.formats import check_precision
 from ternq_iree.frontend import primitives
 
 _FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
-_PRECISIONS = ("int8", "exact")
 
 
 def matmul(x: Any, w: QuantizedArray, *, precision: str = "int8", preferred_element_type: Any = None) -> Any:
@@ -78,8 +78,7 @@ def _check_weight(w: Any, op: str, rank: int, way_out: str) -> None:
 
 
 def _checked_activations(x: Any, w: QuantizedArray, precision: str, result_dtype: Any) -> tuple[Any, np.dtype]:
-    if precision not in _PRECISIONS:
-        raise TernqError(f"precision must be 'int8' or 'exact', got {precision!r}")
+    check_precision(precision)
     x = _as_array(x, "x")
     dtype = _checked_float(x.dtype, "x")
     if x.ndim == 0 or x.shape[-1] != w.shape[-1]:

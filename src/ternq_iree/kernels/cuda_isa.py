@@ -39,8 +39,12 @@ def mma(a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[V
     `a` (first g, first g + 8, second g, second g + 8), and of row g in `b`. It has sums (g, 2t), (g, 2t + 1) and the
     same of row g + 8.
     """
+    return _mma("m16n8k32.row.col.s32.s8.s8.s32", a, b, sums)
+
+
+def _mma(variant: str, a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
     lists = ", ".join(_registers(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
-    return _ptx(f"mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {lists};", [I32] * 4, [*a, *b, *sums], pure=True)
+    return _ptx(f"mma.sync.aligned.{variant} {lists};", [total.type for total in sums], [*a, *b, *sums], pure=True)
 
 
 def mma_steps(a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
@@ -52,9 +56,7 @@ def mma_steps(a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> 
 
 def mma_bfloat16(a: Sequence[Value], b: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
     """`mma` for 16 columns of bfloat16, with pairs in place of quads, and float32 sums."""
-    lists = ", ".join(_registers(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
-    text = f"mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {lists};"
-    return _ptx(text, [F32] * 4, [*a, *b, *sums], pure=True)
+    return _mma("m16n8k16.row.col.f32.bf16.bf16.f32", a, b, sums)
 
 
 def fma_bfloat16_pair(pair: Value, factor: float, addend: float) -> Value:

@@ -51,15 +51,10 @@ class _SplitDepth(Schedule):
     ) -> _Multiplier:
         """For one group of the block of activations at `at`."""
 
-    @staticmethod
-    def _even_tiles(problem: Matmul, device: Device, most: int) -> int:
-        """At most `most`, such that the workgroups come in whole waves over the multiprocessors."""
-        return ceil_div(problem.tiles, device.units * ceil_div(problem.tiles, device.units * most))
-
     @classmethod
     def _shapes(cls, problem: Matmul, device: Device) -> Iterator[tuple[int, int, int, int]]:
         """Tiles, warps, stages and bulk. Many tiles in many warps spill, and a third stage helps only few tiles."""
-        tile_counts = sorted({cls._even_tiles(problem, device, most) for most in (3, 9)})
+        tile_counts = sorted({problem.even_tiles(device, most) for most in (3, 9)})
         for tiles, most in itertools.product(tile_counts, (4, 8, 16)):
             if tiles * most <= 72:
                 for stages, bulk in [(2, 0), (2, 2)] + [(3, 0)] * (len(tile_counts) == 1):
@@ -223,7 +218,7 @@ class CudaMma(_SplitDepth):
     def default(cls, problem: Matmul, device: Device) -> Self:
         """As measured on the H100. Long blocks and many tokens leave registers for few tiles."""
         roomy = problem.batch <= 24 and problem.format.radix != 3
-        tiles = cls._even_tiles(problem, device, 9 if roomy else 3)
+        tiles = problem.even_tiles(device, 9 if roomy else 3)
         narrow = problem.tiles <= 3 * device.units
         warps = (16 if narrow else 8) // (2 if problem.format.block > 128 or problem.batch > 24 else 1)
         fused = problem.batch <= 4 and problem.depth <= problem.rows and (roomy or narrow)
@@ -233,7 +228,7 @@ class CudaMma(_SplitDepth):
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
         for tiles, warps, stages, bulk in cls._shapes(problem, device):
             # Each further wave of workgroups would round the activations again.
-            may_fuse = problem.batch <= _TOKENS and tiles == cls._even_tiles(problem, device, 9)
+            may_fuse = problem.batch <= _TOKENS and tiles == problem.even_tiles(device, 9)
             for fused in range(1 + may_fuse):
                 yield cls(tiles, warps, 4, stages, bulk, fused)._fitted(problem, device)
 
@@ -288,7 +283,7 @@ class CudaMmaFloat(_SplitDepth):
     @classmethod
     def default(cls, problem: Matmul, device: Device) -> Self:
         warps = problem.even_split(8 if device.shared_bytes > 2**17 or problem.format.block <= 128 else 4)
-        return cls(cls._even_tiles(problem, device, 9), warps, 1, 2, 0)._fitted(problem, device)
+        return cls(problem.even_tiles(device, 9), warps, 1, 2, 0)._fitted(problem, device)
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:

@@ -16,7 +16,7 @@ from ternq_iree.kernels.gpu_rows import ThreadRows
 from ternq_iree.kernels.operands import ACTIVATIONS, Operands
 from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul
 from ternq_iree.kernels.staging import CHUNK, BitPlanes, Columns
-from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant
+from ternq_iree.kernels.values import F32, I32, Index, Value, constant
 
 
 def _scaled(rows: ThreadRows, sums: list[Value], summaries: list[Value]) -> list[Value]:
@@ -54,8 +54,7 @@ class GpuDot(MatVec):
     def _fused(self, problem: Matmul, device: Device) -> Self:
         """With workgroups so large that they come in few, whole waves over the multiprocessors."""
         per_tile = 16 // self.rows
-        most = max(1, 768 // (self.splits * per_tile))
-        tiles = ceil_div(problem.tiles, device.units * ceil_div(problem.tiles, device.units * most))
+        tiles = problem.even_tiles(device, max(1, 768 // (self.splits * per_tile)))
         return dataclasses.replace(self, teams=tiles * per_tile, columns=problem.columns(4), fused=1)
 
     @classmethod

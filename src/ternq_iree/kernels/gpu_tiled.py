@@ -16,6 +16,7 @@ from ternq_iree.devices import Device
 from ternq_iree.kernels import decode, gpu_isa
 from ternq_iree.kernels.builder import Builder, barrier, loop, when
 from ternq_iree.kernels.gpu_cooperative import CooperativeUnit
+from ternq_iree.kernels.gpu_integer import GpuDot
 from ternq_iree.kernels.gpu_rows import ThreadRows
 from ternq_iree.kernels.gpu_units import AmdUnit, DotUnit, Tiles, Unit
 from ternq_iree.kernels.operands import ACTIVATIONS, Operands
@@ -35,6 +36,10 @@ class _Tiled(Schedule):
     @staticmethod
     @abc.abstractmethod
     def unit(device: Device) -> Unit: ...
+
+    @classmethod
+    def refusal(cls, problem: Matmul, device: Device) -> str | None:
+        return "each expert takes one token" if problem.experts else None
 
     @classmethod
     def _fitted(cls, problem: Matmul, device: Device, rows: int, most: int) -> Self:
@@ -162,7 +167,7 @@ class GpuMatrix(_Tiled):
     def refusal(cls, problem: Matmul, device: Device) -> str | None:
         if not device.matrix_shape or not problem.rounds_activations:
             return "it needs Vulkan's cooperative matrices, WMMA or MFMA, and int8 activations"
-        return "each expert takes one token" if problem.experts else None
+        return super().refusal(problem, device)
 
     @classmethod
     def suits(cls, problem: Matmul, device: Device) -> bool:
@@ -184,9 +189,7 @@ class GpuDotTiled(_Tiled):
 
     @classmethod
     def refusal(cls, problem: Matmul, device: Device) -> str | None:
-        if device.is_cpu or not device.dot or not problem.rounds_activations:
-            return "it needs a GPU with integer dot products, and int8 activations"
-        return "each expert takes one token" if problem.experts else None
+        return GpuDot.refusal(problem, device) or super().refusal(problem, device)
 
     @classmethod
     def suits(cls, problem: Matmul, device: Device) -> bool:

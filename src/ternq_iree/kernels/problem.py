@@ -11,7 +11,7 @@ from ternq_iree.formats import Format
 from ternq_iree.kernels.builder import Builder, Kernel
 from ternq_iree.kernels.decode import group_size
 from ternq_iree.kernels.staging import Staging
-from ternq_iree.kernels.values import Index
+from ternq_iree.kernels.values import Index, ceil_div
 from ternq_iree.layout import TILE_ROWS, Layout, Quad, layout_of
 
 INVARIANT_TOKENS = 8  # up to here a token's bits must not depend on its batch
@@ -69,6 +69,10 @@ class Matmul:
     def even_split(self, most: int) -> int:
         """The fewest parts of K that are no longer than `most` parts would be."""
         return -(-self.blocks // -(-self.blocks // most))
+
+    def even_tiles(self, device: Device, most: int) -> int:
+        """The row tiles of a workgroup: at most `most`, such that workgroups come in whole waves over a GPU."""
+        return ceil_div(self.tiles, device.units * ceil_div(self.tiles, device.units * most))
 
     def quads(self, group: int) -> tuple[Quad, ...]:
         return self.layout.quads[group * self.group // 4 : (group + 1) * self.group // 4]

@@ -1,9 +1,9 @@
 """What a Vulkan device can do. IREE's report lacks its limits and matrix shapes, so those are asked of the loader."""
 
 import ctypes
-import ctypes.util
 import re
 import struct
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,7 +62,7 @@ def describe(report: str) -> VulkanDevice:
 
 def _ask_loader(ids: tuple[int, int], has_matrices: bool) -> tuple[int, int, tuple[tuple[int, ...], ...]]:
     """Shared memory, threads and matrix shapes. Vulkan's guarantees, if the loader does not list the device."""
-    vulkan = ctypes.CDLL(ctypes.util.find_library("vulkan-1") or "libvulkan.so.1")
+    vulkan = ctypes.CDLL("vulkan-1.dll" if sys.platform == "win32" else "libvulkan.so.1")
     application = ctypes.create_string_buffer(struct.pack("IPPIPII", 0, 0, 0, 0, 0, 0, _VERSION_1_3))
     request = struct.pack("IPIPIPIP", _INSTANCE_INFO, 0, 0, ctypes.addressof(application), 0, 0, 0, 0)
     instance, handles, count = ctypes.c_void_p(), (ctypes.c_void_p * 64)(), ctypes.c_uint32(64)
