@@ -1,6 +1,7 @@
 """Builders of the dialect's ops. Each builds at the current insertion point and returns the result."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from iree.compiler import ir
@@ -10,6 +11,7 @@ from ternq_iree.rotation import Rotation
 
 BIND, ROTATE, QUANTIZE = "ternq.bind", "ternq.rotate", "ternq.quantize"
 MATMUL, EXPERT_MATMUL, TAKE, DEQUANTIZE = "ternq.matmul", "ternq.expert_matmul", "ternq.take", "ternq.dequantize"
+TRANSPOSED_MATMUL = "ternq.transposed_matmul"
 PRODUCTS = (MATMUL, EXPERT_MATMUL)
 DECODERS = (TAKE, DEQUANTIZE)
 
@@ -40,6 +42,11 @@ def matmul(x: Any, weight: Any, precision: str, element: Any) -> Any:
 def expert_matmul(x: Any, weight: Any, ids: Any, precision: str, element: Any) -> Any:
     result = tensor_type((*shape_of(ids.type), WeightType.of(weight).shape[-2]), element)
     return _create(EXPERT_MATMUL, result, [x, weight, ids], precision=precision)
+
+
+def transposed_matmul(dy: Any, weight: Any, ids: Sequence[Any], precision: str) -> Any:
+    result = tensor_type((shape_of(dy.type)[0], WeightType.of(weight).shape[-1]), ir.F32Type.get())
+    return _create(TRANSPOSED_MATMUL, result, [dy, weight, *ids], precision=precision)
 
 
 def take(weight: Any, ids: Any) -> Any:

@@ -94,6 +94,23 @@ irdl.dialect @ternq {
     irdl.attributes {"precision" = %precision}
   }
 
+  // dy[M, N] @ weight[N, K] as float32, with N rounded up to whole tiles. With ids[M], each row meets its own expert.
+  irdl.operation @transposed_matmul {
+    %dy = irdl.base "!builtin.tensor"
+    %binary = irdl.base @ternq::@binary
+    %ternary = irdl.base @ternq::@ternary
+    %wide = irdl.base @ternq::@wide
+    %weight = irdl.any_of(%binary, %ternary, %wide)
+    %ids = irdl.base "!builtin.tensor"
+    %dx = irdl.base "!builtin.tensor"
+    %int8 = irdl.is "int8"
+    %exact = irdl.is "exact"
+    %precision = irdl.any_of(%int8, %exact)
+    irdl.operands(dy: %dy, weight: %weight, ids: optional %ids)
+    irdl.results(dx: %dx)
+    irdl.attributes {"precision" = %precision}
+  }
+
   // The rows of weight[N, K] that ids[M] names, as float32 [M, K].
   irdl.operation @take {
     %binary = irdl.base @ternq::@binary

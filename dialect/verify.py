@@ -13,7 +13,7 @@ from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import Int8Type, WeightType, activations_type, rotation_of, shape_of
 from ternq_iree.errors import TernqError
 from ternq_iree.kernels.decode import group_size
-from ternq_iree.layout import layout_of
+from ternq_iree.layout import TILE_ROWS, layout_of
 
 _FLOATS = ("f32", "f16", "bf16")
 _OWN_FILE = re.compile(r"[/\\](ternq_iree|jax)[/\\]")
@@ -112,6 +112,15 @@ def _product(op: Any) -> None:
     _tensor(op.result.type, "the result", (*slots, weight.shape[-2]), _FLOATS)
 
 
+def _transposed(op: Any) -> None:
+    dy, weight, *ids = op.operands
+    (*_, rows, depth), tokens = _weight(weight, 2 + len(ids)).shape, _matrix(dy.type)[0]
+    _tensor(dy.type, "dy", (tokens, rows + -rows % TILE_ROWS), _FLOATS)
+    for given in ids:
+        _tensor(given.type, "ids", (tokens,), ("i32",))
+    _tensor(op.result.type, "the result", (tokens, depth), ("f32",))
+
+
 def _take(op: Any) -> None:
     weight, ids = _weight(op.operands[0], 2), op.operands[1].type
     count = shape_of(ids)[:1] or (1,)
@@ -130,6 +139,7 @@ _RULES: dict[str, Callable[[Any], None]] = {
     ops.QUANTIZE: _quantize,
     ops.MATMUL: _product,
     ops.EXPERT_MATMUL: _product,
+    ops.TRANSPOSED_MATMUL: _transposed,
     ops.TAKE: _take,
     ops.DEQUANTIZE: _dequantize,
 }

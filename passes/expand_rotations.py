@@ -1,5 +1,5 @@
-"""Make rotations explicit: x is rotated before a matmul, once for all the weights that share it, and decoded rows are
-rotated back. Afterwards every weight stands for its stored values."""
+"""Make rotations explicit: x is rotated before a matmul, once for all the weights that share it, and decoded rows and
+gradients are rotated back. Afterwards every weight stands for its stored values."""
 
 from typing import Any
 

@@ -16,17 +16,25 @@ def run(module: Any, options: Options) -> None:
 
 
 def _raise(call: Any) -> Any:
-    """The operands are the codes, the scales, then x and the ids where the op has them."""
     found = custom_call_fields(call, "ternq.")
-    if found is None or found[0] not in (*ops.PRODUCTS, *ops.DECODERS):
+    if found is None or found[0] not in (*ops.PRODUCTS, *ops.DECODERS, ops.TRANSPOSED_MATMUL):
         return None
-    target, fields = found[0], value_of(found[1])
-    codes, scales, *rest = call.operands
+    operands = list(call.operands)
+    if "indices_of_shape_operands" in call.attributes:  # a symbolic result's shape, which our ops imply
+        operands.pop()
+    return op_on_weights(found[0], value_of(found[1]), operands, call.result.type.element_type)
+
+
+def op_on_weights(target: str, fields: dict[str, Any], operands: list[Any], element: Any) -> Any:
+    """The operands are the codes, the scales, then x and the ids where the op has them."""
+    codes, scales, *rest = operands
     fmt, (*leading, tiles, blocks, _) = format_named(fields["format"]), codes.type.shape
     type = WeightType(fmt, (*leading, tiles * TILE_ROWS - fields["padding_rows"], blocks * fmt.block))
     weight = ops.bind(codes, scales, type, Rotation.from_fields(fields["rotation"]) if "rotation" in fields else None)
     if target == ops.MATMUL:
-        return ops.matmul(rest[0], weight, fields["precision"], call.result.type.element_type)
+        return ops.matmul(rest[0], weight, fields["precision"], element)
     if target == ops.EXPERT_MATMUL:
-        return ops.expert_matmul(rest[0], weight, rest[1], fields["precision"], call.result.type.element_type)
+        return ops.expert_matmul(rest[0], weight, rest[1], fields["precision"], element)
+    if target == ops.TRANSPOSED_MATMUL:
+        return ops.transposed_matmul(rest[0], weight, rest[1:], fields["precision"])
     return ops.take(weight, rest[0]) if target == ops.TAKE else ops.dequantize(weight)

@@ -1,5 +1,6 @@
 """What the passes share: pattern drivers that carry Python errors out of MLIR, and walks."""
 
+import io
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -83,6 +84,11 @@ def custom_call_fields(op: Any, prefix: str) -> tuple[str, Any] | None:
     """The target and the attributes of a `stablehlo.custom_call` whose target starts with `prefix`."""
     target = op.attributes["call_target_name"].value
     return (target, op.attributes["mhlo.backend_config"]) if target.startswith(prefix) else None
+
+
+def bytecode_of(module: Any) -> bytes:
+    module.write_bytecode(stream := io.BytesIO())
+    return stream.getvalue()
 
 
 def module_start(module: Any) -> Any:

@@ -1,25 +1,70 @@
 """Give each matmul its kernel family and tiling, from the device's description and the shapes, with the reason."""
 
+import dataclasses
+import itertools
 from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, scf
 
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, activations_type, attribute_of, shape_of
-from ternq_iree.kernels.choice import choose
-from ternq_iree.kernels.problem import Matmul
+from ternq_iree.kernels.choice import Choice, choose
+from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul
 from ternq_iree.options import Options
+from ternq_iree.passes.dispatching import first_size
 from ternq_iree.passes.rewriting import at_source_line, ops_named
+
+# Where M is known only at run time, each of these has a kernel for the counts up to it. The last takes the rest too.
+_TOKEN_RANGES = (1, 4, INVARIANT_TOKENS, 16, 32, 128, 512)
+_TOKEN_HINT = "tiled_for"
 
 
 def run(module: Any, options: Options) -> None:
+    def chosen(op: Any, hint: int = 0) -> Choice:
+        problem = dataclasses.replace(problem_of(op), token_hint=hint)
+        return choose(problem, options.device, options.tuning, options.kernel)
+
     def select(op: Any) -> None:
-        choice = choose(problem_of(op), options.device, options.tuning, options.kernel)
-        op.attributes["kernel"] = attribute_of(choice.schedule.family)
-        op.attributes["tiling"] = attribute_of(choice.schedule.tiling)
-        op.attributes["reason"] = attribute_of(choice.reason)
+        if (problem := problem_of(op)).tokens or problem.experts:
+            return _annotate(op, chosen(op))
+        choices = [(hint, chosen(op, hint)) for hint in _TOKEN_RANGES]
+        _branch(op, [list(same)[-1] for _, same in itertools.groupby(choices, lambda pair: pair[1].schedule)])
 
     for op in ops_named(module, *ops.PRODUCTS):
         if "kernel" not in op.attributes:
             at_source_line(op, select)
+
+
+def _annotate(op: Any, choice: Choice, prefix: str = "") -> None:
+    op.attributes["kernel"] = attribute_of(choice.schedule.family)
+    op.attributes["tiling"] = attribute_of(choice.schedule.tiling)
+    op.attributes["reason"] = attribute_of(prefix + choice.reason)
+
+
+def _branch(op: Any, choices: list[tuple[int, Choice]]) -> None:
+    def from_range(number: int) -> Any:
+        hint, choice = choices[number]
+
+        def copy(condition: str) -> Any:
+            _annotate(clone := op.clone().operation, choice, f"{condition}: ")
+            clone.attributes[_TOKEN_HINT] = attribute_of(hint)
+            return clone.result
+
+        if number == len(choices) - 1:
+            return copy(f"M above {choices[number - 1][0]}" if number else "any M")
+        fits = arith.cmpi(arith.CmpIPredicate.ule, tokens, arith.constant(ir.IndexType.get(), hint))
+        branch = scf.IfOp(fits, [op.result.type], has_else=True)
+        with ir.InsertionPoint(branch.then_block):
+            scf.YieldOp([copy(f"M up to {hint}")])
+        with ir.InsertionPoint(branch.else_block):
+            scf.YieldOp([from_range(number + 1)])
+        return branch.results[0]
+
+    with ir.InsertionPoint(op), op.location:
+        tokens = first_size(unrounded(op.operands[0]))
+        op.result.replace_all_uses_with(from_range(0))
+    op.erase()
 
 
 def problem_of(op: Any) -> Matmul:
@@ -35,7 +80,8 @@ def problem_of(op: Any) -> Matmul:
         output=str(op.result.type.element_type),
         rotated=ops.producer(unrounded(x), ops.ROTATE) is not None,
         experts=leading[0] if leading else 0,
-        picks=op.result.type.shape[1] if leading else 1,
+        picks=op.result.type.shape[1] if op.name == ops.EXPERT_MATMUL else 1,
+        token_hint=op.attributes[_TOKEN_HINT].value if _TOKEN_HINT in op.attributes else _TOKEN_RANGES[-1],
     )
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,13 @@ from ternq_iree.formats import FORMATS, Scale, format_named
 from ternq_iree.layout import TILE_ROWS, layout_of
 from ternq_iree.rotation import Rotation
 from ternq_iree.runtime.memory import aligned_empty
+
+
+class Ragged(NamedTuple):
+    """Of weights whose last tile is not full."""
+
+    tiles: int
+    padding: int  # rows
 
 
 @jax.tree_util.register_dataclass
@@ -28,13 +35,14 @@ class QuantizedArray:
     _codes: Any
     _scales: Any
     format: str = dataclasses.field(metadata={"static": True})
-    _padding_rows: int = dataclasses.field(metadata={"static": True})
+    _ragged: Ragged | None = dataclasses.field(default=None, metadata={"static": True})
     _rotation: Rotation | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
         *leading, tiles, blocks, _ = self._codes.shape
-        return (*leading, tiles * TILE_ROWS - self._padding_rows, blocks * FORMATS[self.format].block)
+        padding = self._ragged.padding if self._ragged else 0
+        return (*leading, tiles * TILE_ROWS - padding, blocks * FORMATS[self.format].block)
 
     @property
     def ndim(self) -> int:
@@ -102,7 +110,8 @@ def from_bytes(data: Any, format: str, shape: Sequence[int]) -> QuantizedArray:
             first_block = (number * rows + chunk.start) * per_row
             codec.validate_blocks(fmt, blocks[chunk].reshape(-1, fmt.block_bytes), first_block, per_row)
             layout.repack(blocks[chunk], codes[index][_tiles(chunk)], scales[index][_tiles(chunk)])
-    return QuantizedArray(codes, scales, fmt.name, -rows % TILE_ROWS)
+    ragged = Ragged(codes.shape[-3], -rows % TILE_ROWS) if rows % TILE_ROWS else None
+    return QuantizedArray(codes, scales, fmt.name, ragged)
 
 
 def stack(weights: Sequence[QuantizedArray]) -> QuantizedArray:

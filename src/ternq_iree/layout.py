@@ -6,7 +6,7 @@ Rows are taken 16 at a time (a tile). Each block of a tile becomes a cell of int
                           then, where a plane ends in two odd bytes, those of the 16 rows
     scales[tile, block]   for each plane: the float16 scales of the 16 rows
 
-A format without block scales has one float32 for each tile, in `scales[tile, 0, 0]`.
+A format without block scales repeats its one float32 in every cell, so that any cut between blocks has it.
 
 Taking the same digit from the four bytes of a word gives a quad: four neighbouring weights, one to a byte. That is
 the operand of `vpdpbusd`, `sdot` and `dp4a`. A CPU vector holds one word of 16 rows. A tensor-core lane holds one word
@@ -80,11 +80,7 @@ class Layout:
     def shapes(self, rows: int, depth: int) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
         """The shapes of `codes` and `scales`."""
         tiles, blocks = -(-rows // TILE_ROWS), depth // self.format.block
-        return (tiles, blocks, self.cell_words), (tiles, blocks, self.scale_words) if self.scale_words else (
-            tiles,
-            1,
-            1,
-        )
+        return (tiles, blocks, self.cell_words), (tiles, blocks, self.scale_words or 1)
 
     def row_chunks(self, rows: int, depth: int) -> Iterator[slice]:
         """Runs of whole tiles, small enough to convert in the cache."""

@@ -58,12 +58,12 @@ class Rotation:
         value_heads, key_heads = self.grouped_heads or (1, 1)
         return value_heads // key_heads, key_heads, len(self.signs) // value_heads
 
-    def undo(self, stored: np.ndarray) -> np.ndarray:
-        """Rows `[count, K]` of stored weights, as the weights that multiply an unrotated x."""
-        rows, span = stored, 1
+    def undo(self, stored: Any) -> Any:
+        """Rows `[count, K]` of stored weights, as the weights that multiply an unrotated x. NumPy's or JAX's."""
+        rows, span, stack = stored, 1, stored.__array_namespace__().stack
         while span < self.block:
             pairs = rows.reshape(-1, 2, span)
-            rows = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1)
+            rows = stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], axis=1)
             span *= 2
         rows = rows.reshape(stored.shape) * (self.sign_vector * np.float32(self.block**-0.5))
         repeats, groups, size = self.head_axes()

@@ -45,7 +45,7 @@ def cases():
 
 def abstract_weights(name):
     leaves = [jax.ShapeDtypeStruct(shape, np.int32) for shape in layout_of(format_named(name)).shapes(ROWS, DEPTH)]
-    return tq.QuantizedArray(*leaves, name, 0)
+    return tq.QuantizedArray(*leaves, name)
 
 
 def apply(op, precision, x, w):

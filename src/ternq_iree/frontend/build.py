@@ -1,19 +1,20 @@
 """From StableHLO text to a loadable module. Only a miss in the cache imports this, and the compiler with it."""
 
-import io
 from typing import Any
 
 from ternq_iree import dialect
-from ternq_iree.devices import VULKAN
+from ternq_iree.devices import VULKAN, Device
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, shape_of, value_of
 from ternq_iree.errors import TernqError
 from ternq_iree.frontend.cache import Built
 from ternq_iree.frontend.explanation import Step
 from ternq_iree.frontend.iree_target import attach_target, run_compiler
+from ternq_iree.kernels.transposed import transposed_for
 from ternq_iree.options import Options
 from ternq_iree.passes import bind_abi, pipeline
-from ternq_iree.passes.rewriting import ops_named, public_functions
+from ternq_iree.passes.rewriting import bytecode_of, ops_named, public_functions
+from ternq_iree.passes.select_kernels import problem_of
 
 IREE_STAGES = ("flow", "stream", "executable-targets", "hal", "vm")
 # Where IREE's compiler is stopped for a pass of ours.
@@ -27,12 +28,13 @@ def build(stablehlo: str, options: Options, *flags: str) -> Built:
         module = pipeline.parse(stablehlo)
         early = pipeline.steps_through(pipeline.STAGES["tiled"])
         pipeline.run_steps(module, early, options)
-        steps = tuple(map(_describe, ops_named(module, *ops.PRODUCTS, *ops.DECODERS)))
+        described = ops_named(module, *ops.PRODUCTS, *ops.DECODERS, ops.TRANSPOSED_MATMUL)
+        steps = tuple(_describe(op, options.device) for op in described)
         pipeline.run_steps(module, pipeline.BEFORE_IREE[len(early) :], options)
         updates = tuple(public_functions(module)[0].attributes[bind_abi.UPDATES])
         attach_target(module, options.device)
-        lowered = _bytecode(_to_hal(module, options, *flags))
-    return Built(run_compiler(lowered, options.device, "--compile-from=hal"), updates, steps)
+        lowered = bytecode_of(_to_hal(module, options, *flags))
+    return Built(run_compiler(lowered, options.device, "--compile-from=hal"), lowered, updates, steps)
 
 
 def text_at(stablehlo: str, options: Options, stage: str) -> str:
@@ -51,7 +53,7 @@ def text_at(stablehlo: str, options: Options, stage: str) -> str:
             if stage in ("hal", "vm"):
                 module, flags = _to_hal(module, options), [*flags, "--compile-from=hal"]
             if stage != "hal":
-                module = pipeline.parse(run_compiler(_bytecode(module), options.device, *flags))
+                module = pipeline.parse(run_compiler(bytecode_of(module), options.device, *flags))
         return module.get_asm(large_elements_limit=64)
 
 
@@ -61,21 +63,19 @@ def _to_hal(module: Any, options: Options, *flags: str) -> Any:
     resume: list[str] = []
     for stage, steps in (_VULKAN_STOPS if options.device.target == VULKAN else _STOPS).items():
         arguments = *flags, *resume, f"--compile-to={stage}", "--emit-mlir-bytecode"
-        module = pipeline.parse(run_compiler(_bytecode(module), options.device, *arguments))
+        module = pipeline.parse(run_compiler(bytecode_of(module), options.device, *arguments))
         pipeline.run_steps(module, steps, options)
         resume = [f"--compile-from={stage}"]
     return module
 
 
-def _bytecode(module: Any) -> bytes:
-    module.write_bytecode(stream := io.BytesIO())
-    return stream.getvalue()
-
-
-def _describe(op: Any) -> Step:
-    is_product = op.name in ops.PRODUCTS
-    weight, name = WeightType.of(op.operands[int(is_product)]), op.name.removeprefix("ternq.")
+def _describe(op: Any, device: Device) -> Step:
+    weight, name = WeightType.of(op.operands[int(op.name not in ops.DECODERS)]), op.name.removeprefix("ternq.")
     known = name, weight.format.name, weight.shape, shape_of(op.result.type)[0]
-    if not is_product:
+    if op.name in ops.DECODERS:
         return Step(*known, "exact", "decode", {}, "the one kernel that decodes rows")
+    if op.name == ops.TRANSPOSED_MATMUL:
+        plan = transposed_for(problem_of(op), device)
+        tiling = {"columns": plan.columns, "splits": plan.splits}
+        return Step(*known, plan.problem.precision, plan.family, tiling, plan.summary)
     return Step(*known, *(value_of(op.attributes[key]) for key in ("precision", "kernel", "tiling", "reason")))

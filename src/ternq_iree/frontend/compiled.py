@@ -52,16 +52,11 @@ def compile(
 
 class _Specialization:
     def __init__(self, traced: tracing.Traced, arguments: tuple[Spec, ...], options: Options, threads: int | None):
-        def build() -> cache.Built:
-            from ternq_iree.frontend import build  # loading the compiler takes longer than a hit in the cache
-
-            return build.build(traced.located, options)
-
         present = [position for position, spec in enumerate(arguments) if spec.nbytes]
         self.options = options = dataclasses.replace(
             options, donated=tuple(present.index(position) for position in options.donated if position in present)
         )
-        self.traced, self.built = traced, cache.cached(traced.program, options, build)
+        self.traced, self.built = traced, cache.built(traced.program, traced.located, options)
         signature = Signature(arguments, traced.results, options.donated, self.built.updates)
         threads = 1 if traced.is_small else threads
         self.program = Program(self.built.vmfb, signature, traced.parameters, options.device, threads)

@@ -67,7 +67,11 @@ def _flags(device: Device) -> list[str]:
 
 
 def run_compiler(source: bytes, device: Device, *flags: str) -> bytes:
-    command = [find_tool("iree-compile"), "-", *_flags(device), *flags]
+    return run_tool("iree-compile", source, device, *_flags(device), *flags)
+
+
+def run_tool(tool: str, source: bytes, device: Device, *flags: str) -> bytes:
+    command = [find_tool(tool), "-", *flags]
     try:
         done = subprocess.run(
             command, input=source, capture_output=True, env=os.environ | {"LLVM_DISABLE_SYMBOLIZATION": "1"}

@@ -10,6 +10,7 @@ from ternq_iree.array import QuantizedArray
 from ternq_iree.errors import TernqError
 from ternq_iree.formats import check_precision
 from ternq_iree.frontend import primitives
+from ternq_iree.layout import TILE_ROWS
 
 _FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
 
@@ -64,6 +65,7 @@ def take(w: QuantizedArray, ids: Any, dtype: Any = jnp.float32) -> Any:
 
 
 def dequantize(w: QuantizedArray) -> Any:
+    _check_whole(w)
     return primitives.bind(primitives.dequantize_p, w).reshape(w.shape)
 
 
@@ -75,6 +77,18 @@ def _check_weight(w: Any, op: str, rank: int, way_out: str) -> None:
         )
     if w.ndim != rank:
         raise TernqError(f"{op} needs weights with {rank} axes, got shape {w.shape}; {way_out}")
+    _check_whole(w)
+
+
+def _check_whole(w: QuantizedArray) -> None:
+    """A shard inside `shard_map` does not know where it stands in its matrix."""
+    if w._ragged and w._ragged.tiles != w._codes.shape[-3]:
+        cause = f"N = {w._ragged.tiles * TILE_ROWS - w._ragged.padding}, not a multiple of {TILE_ROWS}, by rows"
+    elif w._rotation and len(w._rotation.signs) != w.shape[-1]:
+        cause = "a rotation along K"
+    else:
+        return
+    raise TernqError(f"shard_map cannot split weights with {cause}; pass them, sharded, to jax.jit instead")
 
 
 def _checked_activations(x: Any, w: QuantizedArray, precision: str, result_dtype: Any) -> tuple[Any, np.dtype]:

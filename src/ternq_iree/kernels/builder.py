@@ -181,14 +181,27 @@ def loop(count: Index, body: Callable[[Any, list[Value]], Any], carried: Sequenc
         return list((body(0, list(carried)) if count else carried) or ())
     start, stop, step = (as_value(bound).mlir for bound in (0, count, 1))
     op = scf.ForOp(start, stop, step, [value.mlir for value in carried])
-
-    def typed(values: Sequence[Any]) -> list[Value]:
-        return [Value(mlir, like.type) for mlir, like in zip(values, carried, strict=True)]
-
     with ir.InsertionPoint(op.body):
-        results = body(Value(op.induction_variable, I32), typed(op.inner_iter_args))
+        results = body(Value(op.induction_variable, I32), _typed(op.inner_iter_args, carried))
         scf.YieldOp([value.mlir for value in results or ()])
-    return typed(op.results)
+    return _typed(op.results, carried)
+
+
+def loop_while(
+    goes_on: Callable[[list[Value]], Value], body: Callable[[list[Value]], Sequence[Value]], carried: Sequence[Value]
+) -> list[Value]:
+    """Run `carried = body(carried)` for as long as `goes_on(carried)`."""
+    types = [value.type.mlir for value in carried]
+    op = scf.WhileOp(types, [value.mlir for value in carried])
+    with ir.InsertionPoint(test := op.before.blocks.append(*types)):
+        scf.ConditionOp(goes_on(_typed(test.arguments, carried)).mlir, list(test.arguments))
+    with ir.InsertionPoint(step := op.after.blocks.append(*types)):
+        scf.YieldOp([value.mlir for value in body(_typed(step.arguments, carried))])
+    return _typed(op.results, carried)
+
+
+def _typed(values: Sequence[Any], likes: Sequence[Value]) -> list[Value]:
+    return [Value(mlir, like.type) for mlir, like in zip(values, likes, strict=True)]
 
 
 @contextlib.contextmanager

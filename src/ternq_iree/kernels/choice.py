@@ -31,7 +31,7 @@ class Choice:
 
 def choose(problem: Matmul, device: Device, tuning: Tuning, family: str | None = None) -> Choice:
     """`family` forces one, for comparisons."""
-    _check_size(problem)
+    check_size(problem)
     if entry := _measured_entry(problem, device, tuning, family):
         schedule = schedule_of(entry.family, entry.tiling).adapted(problem)
         reason = f"measured at M = {entry.tokens}"
@@ -99,7 +99,7 @@ def _measured_entry(problem: Matmul, device: Device, tuning: Tuning, family: str
     return min(entries, key=lambda e: (e.tokens < problem.batch, abs(e.tokens - problem.batch)), default=None)
 
 
-def _check_size(problem: Matmul) -> None:
+def check_size(problem: Matmul) -> None:
     slots = (problem.tokens or 1) * problem.picks
     halves = 2 * max(problem.experts, 1) * problem.tiles * problem.blocks * problem.layout.cell_words
     for what, count in (

@@ -8,57 +8,26 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from ternq_iree.devices import Device
-from ternq_iree.kernels import cpu_isa, decode, floats
-from ternq_iree.kernels.builder import Builder, loop, prefetch
-from ternq_iree.kernels.operands import ACTIVATIONS, CODES, SCALES, Operands
+from ternq_iree.kernels import cpu_isa, decode
+from ternq_iree.kernels.builder import Builder, loop
+from ternq_iree.kernels.cpu_rows import VectorRows
+from ternq_iree.kernels.operands import ACTIVATIONS, Operands
 from ternq_iree.kernels.problem import Matmul, Schedule
 from ternq_iree.kernels.staging import Floats, Rows, Staging, Tables
-from ternq_iree.kernels.values import F32, I16, I32, Index, Value, ceil_div, constant, fma, minimum
+from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant, fma, minimum
 from ternq_iree.layout import TILE_ROWS
 
-_LINE_WORDS = 16
 _PREFETCH_WORDS = 1536  # over all tiles of a step; the best distance from DRAM on Zen 4
 _WORKGROUP_ROWS = 128
 _L2_BYTES = 400_000  # the activations that a workgroup keeps reading: under half of a 1 MB cache
 
 
-class _Tile:
+class _Tile(VectorRows):
     """The registers' worth of rows and tokens that one pass over K computes."""
 
     def __init__(self, k: Builder, problem: Matmul, operands: Operands, tiles: list[Index], tokens: list[Index]):
-        self.device, self.problem, self.tokens = k.device, problem, tokens
-        self.lanes = k.device.vector_bits // 32
-        self.vectors = [(tile, row) for tile in tiles for row in range(0, TILE_ROWS, self.lanes)]
-        self.activations, self._operands = k.bind(ACTIVATIONS), operands
-        self._codes, self._code_halves = k.bind(CODES), k.bind(CODES, I16)
-        self._scales, self._scale_halves = k.bind(SCALES, F32), k.bind(SCALES, I16)
-
-    def words(self, block: Index, plane: int, word: Index, ahead: int = 0) -> list[Value]:
-        """One word of every row. With `ahead`, also prefetch that many words further on."""
-        layout, loaded = self.problem.layout, []
-        for tile, row in self.vectors:
-            at = self._operands.codes_at(tile, block, plane) + word * TILE_ROWS
-            if ahead and row == 0:
-                prefetch(self._codes, at + ahead)
-            if word == layout.words:
-                pair = self._code_halves.load(at * 2 + row, self.lanes).to(I32, signed=False)
-                loaded.append(decode.odd_bytes_as_word(pair))
-            else:
-                loaded.append(self._codes.load(at + row, self.lanes))
-        return loaded
-
-    def scales(self, block: Index, plane: int, ahead: int) -> list[Value]:
-        layout, loaded = self.problem.layout, []
-        for tile, row in self.vectors:
-            at = self._operands.scales_at(tile, block, plane)
-            if not layout.scale_words:
-                loaded.append(self._scales.load(at).broadcast(self.lanes))
-                continue
-            if ahead and row == 0:
-                prefetch(self._scales, at + max(ahead * layout.scale_words // layout.cell_words, _LINE_WORDS))
-            halves = self._scale_halves.load(at * 2 + row, self.lanes).to(I32, signed=False)
-            loaded.append(floats.widen(self.device, halves, "f16", finite=True))
-        return loaded
+        super().__init__(k, problem, operands, tiles)
+        self.tokens, self.activations = tokens, k.bind(ACTIVATIONS)
 
     def cells(self) -> Iterator[tuple[int, tuple[int, int]]]:
         """Each accumulator's place in a list, with its token and its vector."""

@@ -205,6 +205,6 @@ class WeightStage:
         if layout.scale_words:
             scale = shared.load(at + self._code_words + index * layout.scale_words + plane * HALF_WORDS + lane // 4)
         else:
-            scale = k.bind(SCALES).load(operands.tile(first_tile + tile))
+            scale = k.bind(SCALES).load(operands.scales_at(operands.tile(first_tile + tile), 0))
         codes_at = at + index * layout.cell_words + plane * layout.plane_words
         return Cell(k.device, self._problem.format, lane, shared, codes_at, scale)

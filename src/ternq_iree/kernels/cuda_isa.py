@@ -65,6 +65,10 @@ def fma_bfloat16_pair(pair: Value, factor: float, addend: float) -> Value:
     return _ptx("fma.rn.bf16x2 $0, $1, $2, $3;", [I32], [pair, *constants], pure=True)[0]
 
 
+def to_bfloat16_pair(low: Value, high: Value) -> Value:
+    return _ptx("cvt.rn.bf16x2.f32 $0, $1, $2;", [I32], [high, low], pure=True)[0]
+
+
 def wgmma(a: Sequence[Value], address: Value, chunk_bytes: int, octet_bytes: int, tokens: int) -> list[Value]:
     """`a[64, 32 * steps] @ b[tokens, 32 * steps].T` across four warps.
 

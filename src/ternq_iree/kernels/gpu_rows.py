@@ -28,7 +28,11 @@ class ThreadRows:
         size = len(fetched) // len(self._fields())
         self._held |= {(block, field): fetched[field * size : (field + 1) * size] for field in self._fields()}
 
-    def words(self, block: Index, plane: int, word: int) -> list[Value]:
+    def words(self, block: Index, plane: int, word: Index) -> list[Value]:
+        """A `word` that is not known while building must be a whole one."""
+        if isinstance(word, Value):
+            at = self._operands.codes_at(self._tile, block, plane) + word * TILE_ROWS
+            return _words(self._codes, at + self._row, self.count, self._width)
         stored = self._field(block, plane, word)
         return stored if word < self.problem.layout.words else [decode.odd_bytes_as_word(pair) for pair in stored]
 

@@ -46,16 +46,19 @@ class Operands:
     def scales_at(self, tile: Index, block: Index, plane: int = 0) -> Index:
         words = self._problem.layout.scale_words
         if not words:
-            return tile
+            return tile * self._problem.blocks
         return (
             tile * (self._problem.blocks * words) + block * words + plane * (words // len(self._problem.format.planes))
         )
 
+    def checked(self, value: Value) -> Value:
+        """NaN where the expert's id is out of range."""
+        return value if self._valid is None else select(self._valid, value, floats.NAN)
+
     def store(self, slot: Index, row: Value, value: Value) -> None:
         """Write `value`, whose lanes are neighbouring rows, leaving out whatever is past the end."""
         problem, lanes = self._problem, max(value.type.lanes, 1)
-        if self._valid is not None:
-            value = select(self._valid, value, floats.NAN)
+        value = self.checked(value)
         if problem.output != "f32":
             value = floats.narrow(self._device, value, problem.output)
         at, whole = slot * problem.rows + row, problem.rows - problem.rows % lanes

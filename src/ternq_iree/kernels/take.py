@@ -57,7 +57,7 @@ class Take:
 
         def scale_of(plane: int) -> Value:
             if not layout.scale_words:
-                return scales.load(tile)
+                return scales.load(cell)
             pair = scales.load(cell * layout.scale_words + plane * HALF_WORDS + lane // 2)
             return floats.widen(k.device, pair >> lane % 2 * 16, "f16", finite=True).bitcast(I32)
 

@@ -167,7 +167,10 @@ class Value:
         return Value(vector.shuffle(self.mlir, second.mlir, list(lanes)), self.type * len(lanes))
 
     def reduce(self, kind: str) -> "Value":
-        scalar = self.type * 0
+        """Floats are added in halves, since MLIR's own reduction would go lane by lane."""
+        scalar, half = self.type * 0, self.type.lanes // 2
+        if scalar.is_float and kind == "ADD":
+            return (self.shuffle(range(half)) + self.shuffle(range(half, 2 * half))).reduce(kind) if half else self[0]
         return Value(vector.reduction(scalar.mlir, getattr(vector.CombiningKind, kind), self.mlir), scalar)
 
 

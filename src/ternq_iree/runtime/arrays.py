@@ -140,7 +140,7 @@ def put(backend: Backend, value: Any, dtype: np.dtype, writable: bool = False) -
     spec = Spec(tuple(np.shape(value)), dtype)
     if not spec.nbytes:
         return DeviceArray(backend, None, spec)
-    if not writable and getattr(value, "dtype", None) == dtype and (resident := backend.resident(value)):
+    if not writable and getattr(value, "dtype", None) == dtype and (resident := backend.residents.get(value)):
         return DeviceArray(backend, resident, spec, source=value)
     if not hasattr(value, "__array__") and not np.isscalar(value):
         raise TernqError(f"a call needs arrays with data, got {value!r}")

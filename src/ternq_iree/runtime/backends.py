@@ -8,7 +8,6 @@ import threading
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable
 from typing import Any
 
 import iree.runtime as rt
@@ -17,7 +16,7 @@ import numpy as np
 from ternq_iree.devices import CPU, CUDA, DRIVERS, VULKAN
 from ternq_iree.errors import TernqError
 from ternq_iree.runtime import detect
-from ternq_iree.runtime.memory import ALIGNMENT, aligned_empty, immutable_owner
+from ternq_iree.runtime.memory import ALIGNMENT, Residents, aligned_empty
 
 _NUDGE_SECONDS = 1e-5
 _STAGING_BYTES = 16 << 20
@@ -45,7 +44,7 @@ class Backend(abc.ABC):
         self.target, self.lock, self.forked = target, threading.RLock(), False
         self._free: defaultdict[int, list[Buffer]] = defaultdict(list)
         self._free_bytes = 0
-        self._copies: dict[Hashable, tuple[Buffer, Any]] = {}
+        self.residents = Residents(self._place_shared)
         self.users: weakref.WeakSet[Any] = weakref.WeakSet()  # whatever must `release` the device before it closes
 
     @abc.abstractmethod
@@ -92,17 +91,10 @@ class Backend(abc.ABC):
         self.write(buffer, flat_bytes(array))
         return buffer
 
-    def resident(self, array: Any) -> Buffer | None:
-        """The one device copy of an array that cannot change, kept as long as the array is. None for other arrays."""
-        owner = immutable_owner(array)
-        if owner is None:
-            return None
-        key = id(owner) if owner is array else (id(owner), array.ctypes.data, array.nbytes)
-        if key not in self._copies:
-            buffer = self._place(np.asarray(array), in_place=owner is not array)
-            buffer.shared = True
-            self._copies[key] = buffer, weakref.ref(owner, lambda _: self._copies.pop(key, None))
-        return self._copies[key][0]
+    def _place_shared(self, array: np.ndarray, in_place: bool) -> Buffer:
+        buffer = self._place(array, in_place)
+        buffer.shared = True
+        return buffer
 
     def _place(self, array: np.ndarray, in_place: bool) -> Buffer:
         return self.copy_of(array)

@@ -1,11 +1,14 @@
 """Host memory that kernels can read in place, and that is known never to change."""
 
 import math
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 ALIGNMENT = 64
+_Copy = TypeVar("_Copy")
 
 
 class _WeightMemory(np.ndarray):
@@ -26,6 +29,26 @@ def immutable_owner(array: Any) -> Any:
     while isinstance(owner, np.ndarray) and not isinstance(owner, _WeightMemory):
         owner = owner.base
     return owner if isinstance(owner, _WeightMemory) else None
+
+
+class Residents(Generic[_Copy]):
+    """The one device copy of each array that cannot change, kept as long as the array is."""
+
+    def __init__(self, place: Callable[[np.ndarray, bool], _Copy]):
+        """`place` also learns whether the array is packed weights' memory, which a CPU can read where it is."""
+        self._place = place
+        self._copies: dict[Hashable, tuple[_Copy, Any]] = {}
+
+    def get(self, array: Any) -> _Copy | None:
+        """None for an array that can change."""
+        owner = immutable_owner(array)
+        if owner is None:
+            return None
+        key = id(owner) if owner is array else (id(owner), array.ctypes.data, array.shape, array.dtype)
+        if key not in self._copies:
+            copy = self._place(np.asarray(array), owner is not array)
+            self._copies[key] = copy, weakref.ref(owner, lambda _: self._copies.pop(key, None))
+        return self._copies[key][0]
 
 
 def snapshot(array: Any) -> Any:

@@ -41,7 +41,12 @@ class Program:
     recorded command buffer, a graph on CUDA, with no copy and without waiting for it."""
 
     def __init__(
-        self, vmfb: bytes, signature: Signature, parameters: Mapping[str, Any], device: Device, threads: int | None
+        self,
+        vmfb: bytes,
+        signature: Signature,
+        parameters: Mapping[str, Any],
+        device: Device,
+        threads: int | None = None,
     ):
         self._vmfb, self._signature, self._parameters = vmfb, signature, parameters
         self._device, self._threads = device, threads
