@@ -2,15 +2,19 @@
 
 Each result gets one more argument, a buffer to be written. A result that updates a donated argument gets none: IREE
 then updates in place where that is safe. Naming the donated buffer as the result's storage would not be checked.
+With symbolic sizes the function allocates those buffers itself, or IREE might return a view of an argument.
 """
 
+import functools
+import math
 from typing import Any
 
 from iree.compiler import ir
+from iree.compiler.dialects import arith, hal
 
 from ternq_iree.dialect import ops
 from ternq_iree.options import Options
-from ternq_iree.passes.rewriting import optimization_barrier, public_functions
+from ternq_iree.passes.rewriting import dynamic_sizes, optimization_barrier, public_functions
 
 UPDATES = "ternq.updates"  # for each result, the donated argument that it updates, or -1
 _IN_PLACE = {"stablehlo.dynamic_update_slice": 0, "tensor.insert_slice": 1}  # op: the operand that it updates
@@ -29,6 +33,10 @@ def run(module: Any, options: Options) -> None:
                     optimization_barrier(argument)
         attributes = [ir.DictAttr.get({})] * len(arguments)
         for position in (position for position, updated in enumerate(updates) if updated < 0):
+            if options.symbols:
+                with ir.InsertionPoint(exit.operations[-1]), function.location:
+                    exit.operations[-1].operands[position] = _in_new_buffer(results[position])
+                continue
             entry.add_argument(ir.Type.parse("!hal.buffer"), function.location)
             attributes.append(ir.DictAttr.get({"iree.abi.output": ir.IntegerAttr.get(ir.IndexType.get(), position)}))
         type = ir.FunctionType.get([argument.type for argument in entry.arguments], [result.type for result in results])
@@ -37,6 +45,18 @@ def run(module: Any, options: Options) -> None:
         function.attributes[UPDATES] = ir.DenseI64ArrayAttr.get(updates)
         if "res_attrs" in function.attributes:
             del function.attributes["res_attrs"]
+
+
+def _in_new_buffer(value: Any) -> Any:
+    index, sizes = ir.IndexType.get(), dynamic_sizes(value)
+    fixed = math.prod(size for size in value.type.shape if size >= 0) * -(-value.type.element_type.width // 8)
+    size = functools.reduce(arith.muli, sizes, arith.constant(index, fixed))
+    device = hal.DevicesGetOp(arith.constant(index, 0), results=[ir.Type.parse("!hal.device")]).result
+    memory, usage = hal.MemoryTypeBitfield.DeviceLocal, hal.BufferUsageBitfield
+    request = (64, -1), (32, int(memory)), (32, int(usage.Transfer | usage.DispatchStorage))
+    numbers = [arith.constant(ir.IntegerType.get_signless(bits), number) for bits, number in request]
+    buffer = hal.AllocatorAllocateOp(hal.DeviceAllocatorOp(device).result, *numbers, size).result
+    return hal.TensorAliasOp(value, sizes, buffer).result
 
 
 def _updated_arguments(results: list[Any], donated: tuple[int, ...]) -> list[int]:

@@ -1,16 +1,20 @@
 """Emits each distinct kernel once, and dispatches it."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, flow, tensor
+from iree.compiler.dialects import arith, flow, util
 
 from ternq_iree.devices import Device
 from ternq_iree.dialect.types import tensor_type
 from ternq_iree.kernels.builder import Kernel, emit_executable
 from ternq_iree.kernels.values import I32, Index, Type, Value
-from ternq_iree.passes.rewriting import module_start
+from ternq_iree.passes.rewriting import dynamic_sizes, module_start
+
+_MOST_ELEMENTS = 2**30 - 2**20
+_OUT_OF_RANGE = 11  # IREE's status
 
 
 class Generator(Protocol):
@@ -38,9 +42,10 @@ class Dispatcher:
         tokens: Index = 0 if batch is None else batch.type.shape[0]
         workload, constants = [], []
         if batch is not None and batch.type.is_dynamic_dim(0):
-            workload = [first_size(batch)]
+            workload = dynamic_sizes(batch)
             tokens = Value(arith.index_castui(I32.mlir, workload[0]), I32)
             constants = [tokens.mlir]
+            _check_count(workload[0], [*(operand.type for operand in operands), *results])
         types, result_sizes = [], []
         for result in results:
             length = result[1](tokens) if isinstance(result, tuple) else None
@@ -52,7 +57,7 @@ class Dispatcher:
                 result_sizes += (
                     [arith.index_castui(ir.IndexType.get(), length.mlir)] if isinstance(length, Value) else []
                 )
-        sizes = [first_size(operand) for operand in operands if operand.type.is_dynamic_dim(0)]
+        sizes = [size for operand in operands for size in dynamic_sizes(operand)]
         symbol = self._symbol(generator)
         return list(flow.DispatchOp(types, workload, symbol, [*constants, *operands], sizes, result_sizes).results)
 
@@ -65,5 +70,11 @@ class Dispatcher:
         return ir.ArrayAttr.get([ir.SymbolRefAttr.get([self._symbols[generator]] * 2)])
 
 
-def first_size(value: Any) -> Any:
-    return tensor.dim(value, arith.constant(ir.IndexType.get(), 0))
+def _check_count(tokens: Any, tensors: list[Result]) -> None:
+    widths = [
+        t[1](1024) // 1024 if isinstance(t, tuple) else t.is_dynamic_dim(0) * math.prod(t.shape[1:]) for t in tensors
+    ]
+    most = arith.constant(ir.IndexType.get(), _MOST_ELEMENTS // max(widths))
+    too_many = arith.cmpi(arith.CmpIPredicate.ugt, tokens, most)
+    status = arith.select(too_many, *(arith.constant(I32.mlir, code) for code in (_OUT_OF_RANGE, 0)))
+    util.StatusCheckOkOp(status, message=f"32-bit indices allow {_MOST_ELEMENTS // max(widths)} tokens; split them up")

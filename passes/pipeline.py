@@ -18,6 +18,7 @@ from ternq_iree.passes import (
     raise_stablehlo,
     record_transfers_anew,
     replay,
+    resolve_sizes,
     select_kernels,
     verify,
     weights_to_parameters,
@@ -28,6 +29,7 @@ from ternq_iree.passes.rewriting import walk
 # A step is one of our passes, or a pipeline of MLIR's own.
 STEPS: dict[str, Callable[[Any, Options], None] | str] = {
     "ternq-simplify": "inline,cse,canonicalize",  # while our ops are still pure custom calls
+    "ternq-resolve-sizes": resolve_sizes.run,
     "ternq-raise-stablehlo": raise_stablehlo.run,
     "ternq-fold-dequantize": fold_dequantize.run,
     "ternq-expand-rotations": expand_rotations.run,

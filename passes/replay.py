@@ -14,8 +14,8 @@ from iree.compiler.dialects import arith, hal, util
 from ternq_iree.dialect.ops import producer
 from ternq_iree.options import Options
 from ternq_iree.passes.rewriting import ops_named, public_functions
+from ternq_iree.runtime.program import RECORD_SUFFIX
 
-RECORD_SUFFIX = "_record"
 _MAX_CONCURRENT = 32  # IREE's CUDA graphs fail with more nodes between two barriers
 _ALLOCATE, _FREE, _EXECUTE = (f"hal.device.queue.{name}" for name in ("alloca", "dealloca", "execute.indirect"))
 _WAITS = ("util.status.check_ok", "hal.fence.await", _FREE, "hal.device.queue.barrier", "hal.fence.join")

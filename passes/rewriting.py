@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from iree.compiler import ir, rewrite
+from iree.compiler.dialects import arith, flow, tensor
 
 from ternq_iree.dialect.verify import source_line
 from ternq_iree.errors import TernqError
@@ -77,7 +78,14 @@ def after_definition(value: Any) -> Any:
 
 def optimization_barrier(value: Any) -> Any:
     """The same value, which IREE's optimizations cannot see through."""
-    return ir.Operation.create("util.optimization_barrier", [value.type], [value]).result
+    hidden = ir.Operation.create("util.optimization_barrier", [value.type], [value]).result
+    sizes = dynamic_sizes(value)
+    return flow.TensorTieShapeOp(hidden, sizes).result if sizes else hidden
+
+
+def dynamic_sizes(value: Any) -> list[Any]:
+    axes = [axis for axis in range(value.type.rank) if value.type.is_dynamic_dim(axis)]
+    return [tensor.dim(value, arith.constant(ir.IndexType.get(), axis)) for axis in axes]
 
 
 def custom_call_fields(op: Any, prefix: str) -> tuple[str, Any] | None:

@@ -5,15 +5,14 @@ import itertools
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, scf
+from iree.compiler.dialects import arith, flow, scf
 
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, activations_type, attribute_of, shape_of
 from ternq_iree.kernels.choice import Choice, choose
 from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul
 from ternq_iree.options import Options
-from ternq_iree.passes.dispatching import first_size
-from ternq_iree.passes.rewriting import at_source_line, ops_named
+from ternq_iree.passes.rewriting import at_source_line, dynamic_sizes, ops_named
 
 # Where M is known only at run time, each of these has a kernel for the counts up to it. The last takes the rest too.
 _TOKEN_RANGES = (1, 4, INVARIANT_TOKENS, 16, 32, 128, 512)
@@ -62,8 +61,8 @@ def _branch(op: Any, choices: list[tuple[int, Choice]]) -> None:
         return branch.results[0]
 
     with ir.InsertionPoint(op), op.location:
-        tokens = first_size(unrounded(op.operands[0]))
-        op.result.replace_all_uses_with(from_range(0))
+        [tokens] = dynamic_sizes(unrounded(op.operands[0]))
+        op.result.replace_all_uses_with(flow.TensorTieShapeOp(from_range(0), [tokens]).result)
     op.erase()
 
 

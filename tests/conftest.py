@@ -16,6 +16,8 @@ os.environ.setdefault("GALLIVM_PERF", "nopt")
 os.environ.setdefault("LP_NATIVE_VECTOR_WIDTH", "128")
 # The references' products are small, and idle BLAS threads spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# JAX would take most of a GPU's memory in each worker.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # For the tests of sharding.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 

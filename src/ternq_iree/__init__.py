@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ternq_iree.array import QuantizedArray, from_bytes, stack
+    from ternq_iree.artifacts.saving import save
     from ternq_iree.errors import TernqError
     from ternq_iree.files import load
     from ternq_iree.frontend.compiled import compile
@@ -23,6 +24,7 @@ __all__ = [
     "load",
     "matmul",
     "quantize",
+    "save",
     "stack",
     "take",
 ]
@@ -36,6 +38,7 @@ _HOMES = {
     "load": "files",
     "matmul": "frontend.ops",
     "quantize": "quantizers",
+    "save": "artifacts.saving",
     "stack": "array",
     "take": "frontend.ops",
 }

@@ -52,6 +52,26 @@ class Device:
         return self.vendor == _NVIDIA
 
     @property
+    def requirements(self) -> list[str]:
+        """What its code needs of a device, in words."""
+        if self.is_cpu:
+            return [self.machine, *self.features]
+        if self.target == CUDA:
+            return [f"compute capability {self.capability / 10}{'' if 'wgmma' in self.matrix else ' or later'}"]
+        if self.target != VULKAN:
+            return [self.arch]
+        needs = {
+            "Vulkan 1.3": True,
+            f"{self.shared_bytes} bytes of shared memory": True,
+            f"{self.max_threads} threads in a workgroup": True,
+            "integer dot products": self.dot,
+            f"subgroups of {self.subgroup}": self.subgroup,
+            f"int8 cooperative matrices of {'x'.join(map(str, self.matrix_shape))}": self.matrix_shape,
+            "an NVIDIA GPU": self.is_nvidia,
+        }
+        return [need for need, applies in needs.items() if applies]
+
+    @property
     def converts_bytes(self) -> bool:
         """Whether turning a byte into a float is as fast as a multiply-add."""
         return not self.is_cpu and not self.is_nvidia
@@ -214,9 +234,11 @@ def devices_of(target: str) -> list[Device]:
     return [device for device in DEVICES if device.target == target]
 
 
-def device_named(target: str, arch: str) -> Device:
-    known = {device.arch: device for device in devices_of(target)}
+def device_named(target: str | list[str], arch: str) -> Device:
+    """No two targets have an architecture of the same name."""
+    targets = target if isinstance(target, list) else [target]
+    known = {device.arch: device for each in targets for device in devices_of(each)}
     name = _ALIASES.get(arch.lower(), arch.lower()) if isinstance(arch, str) else None
     if name not in known:
-        raise TernqError(f"unknown architecture {arch!r} for {target}; choose one of {', '.join(known)}")
+        raise TernqError(f"unknown architecture {arch!r} for {' or '.join(targets)}; choose one of {', '.join(known)}")
     return known[name]

@@ -10,6 +10,8 @@ from ternq_iree.errors import TernqError
 COMMANDS = {
     "inspect": "list a model file's tensors and check them",
     "quantize": "write a model file in another format",
+    "compile": "save a JAX function as an artifact",
+    "run": "call a function of an artifact",
     "bench": "time a matmul, beside llama.cpp if given",
     "tune": "find the fastest tilings for some shapes on this device",
     "devices": "list the devices present and the architectures known, or check the devices",

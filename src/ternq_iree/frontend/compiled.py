@@ -8,14 +8,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from ternq_iree.devices import Device
 from ternq_iree.errors import TernqError
-from ternq_iree.frontend import cache, tracing
+from ternq_iree.frontend import cache, targets, tracing
 from ternq_iree.frontend.explanation import Explanation
 from ternq_iree.options import Options
 from ternq_iree.runtime import detect
 from ternq_iree.runtime.arrays import DeviceArray, Spec, put
 from ternq_iree.runtime.backends import backend_for, check_threads
-from ternq_iree.runtime.program import Program, Signature
+from ternq_iree.runtime.program import Program, program_for
+from ternq_iree.runtime.signature import Signature
 from ternq_iree.tuning import tuning_with
 
 _PYTHON_SCALARS = (bool, int, float)
@@ -24,8 +26,9 @@ _PYTHON_SCALARS = (bool, int, float)
 def compile(
     fn: Callable[..., Any],
     *examples: Any,
-    target: str | None = None,
-    arch: str | None = None,
+    target: str | Sequence[str] | None = None,
+    arch: str | Sequence[str] | None = None,
+    triple: str | None = None,
     static_argnums: int | Sequence[int] = (),
     donate_argnums: int | Sequence[int] = (),
     threads: int | None = None,
@@ -38,32 +41,55 @@ def compile(
     compiles for those now, which needs no device. With no `target` it takes the best device present; with no `arch`,
     the target's device that is present. `threads` limits the CPU cores, `tuning` names a file from `ternq-iree tune`,
     and `kernel` forces a kernel family.
+
+    For artifacts, `target` and `arch` may be lists, `triple` names another system, and the examples' sizes may be
+    names from `jax.export.symbolic_shape`.
     """
     if not callable(fn):
         raise TernqError(f"compile needs a function, got {type(fn).__name__}")
     check_threads(threads)
-    options = Options(detect.resolve_device(target, arch), tuning_with(tuning), kernel)
+    devices = targets.resolve(target, arch, triple)
+    options = Options((len(devices) > 1 and detect.first_able(devices)) or devices[0], tuning_with(tuning), kernel)
     static, donated = _positions(static_argnums, "static_argnums"), _positions(donate_argnums, "donate_argnums")
-    compiled = Compiled(fn, options, threads, static, donated)
+    compiled = Compiled(fn, options, threads, static, donated, devices)
     if examples:
-        compiled._specialize(examples, {})
+        specialization, _ = compiled._specialize(examples, {})
+        for device in devices:
+            specialization.built_for(device)
     return compiled
 
 
 class _Specialization:
     def __init__(self, traced: tracing.Traced, arguments: tuple[Spec, ...], options: Options, threads: int | None):
-        present = [position for position, spec in enumerate(arguments) if spec.nbytes]
-        self.options = options = dataclasses.replace(
-            options, donated=tuple(present.index(position) for position in options.donated if position in present)
+        present = [position for position, spec in enumerate(arguments) if not spec.is_empty]
+        places = ((size, i, axis) for i, at in enumerate(present) for axis, size in enumerate(arguments[at].shape))
+        self.options = dataclasses.replace(
+            options,
+            donated=tuple(present.index(position) for position in options.donated if position in present),
+            symbols=tuple(place for place in places if isinstance(place[0], str)),
         )
-        self.traced, self.built = traced, cache.built(traced.program, traced.located, options)
-        signature = Signature(arguments, traced.results, options.donated, self.built.updates)
+        self.traced, self._arguments, self._built = traced, arguments, dict[Device, cache.Built]()
+        self.built, self.signature = self.built_for(options.device)
         threads = 1 if traced.is_small else threads
-        self.program = Program(self.built.vmfb, signature, traced.parameters, options.device, threads)
+        self.program = program_for(self.built.vmfb, self.signature, traced.parameters, options.device, threads)
+
+    def built_for(self, device: Device) -> tuple[cache.Built, Signature]:
+        if device not in self._built:
+            options = dataclasses.replace(self.options, device=device)
+            self._built[device] = cache.built(self.traced.program, self.traced.located, options)
+        built = self._built[device]
+        return built, Signature(self._arguments, self.traced.results, self.options.donated, built.updates)
+
+    def takes(self, leaves: list[Any]) -> bool:
+        try:
+            self.signature.sized_for(leaves)
+        except TernqError:
+            return False
+        return True
 
 
 class Compiled:
-    """What `compile` returns. `explain` and `ir` describe the shapes that were last compiled or called."""
+    """What `compile` returns. `explain`, `ir` and `save` take the shapes that were last compiled or called."""
 
     def __init__(
         self,
@@ -72,7 +98,10 @@ class Compiled:
         threads: int | None = None,
         static: tuple[int, ...] = (),
         donated: tuple[int, ...] = (),
+        devices: tuple[Device, ...] = (),
     ):
+        self._devices = devices or (options.device,)  # all that `save` writes; it runs on the one in `options`
+        self._symbolic: dict[tuple[Any, ...], _Specialization] = {}
         self._function, self._options, self._threads = function, options, threads
         self._static, self._donated = static, donated
         self._specializations: dict[tuple[Any, ...], _Specialization] = {}
@@ -106,6 +135,12 @@ class Compiled:
         latest = self._described("ir")
         return build.text_at(latest.traced.located, latest.options, stage)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write an artifact: a folder for `ternq_iree.runtime.load_artifact`, or for IREE's own tools."""
+        from ternq_iree.artifacts.saving import save
+
+        save(path, self)
+
     def _program(self, *args: Any) -> tuple[Program, list[Any]]:
         """For benchmarks: the program for these arguments, and the flat arguments that it takes."""
         specialization, leaves = self._specialize(args, {})
@@ -122,13 +157,20 @@ class Compiled:
             args = tuple(None if position in statics else argument for position, argument in enumerate(args))
         leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
         kinds = [leaf._spec if type(leaf) is DeviceArray else _kind_of(leaf) for leaf in leaves]
-        key = tree, *kinds, *[(type(value), value) for value in statics.values()]
+        structure = tree, *[(type(value), value) for value in statics.values()]
+        key = *structure, *kinds
         try:
             found = self._specializations.get(key)
         except TypeError:
             raise TernqError(f"static arguments must be hashable, got {list(statics.values())!r}") from None
         if found is None:
-            found = self._specializations.setdefault(key, self._compile(args, tree, leaves, statics))
+            found = self._symbolic.get(structure)
+            if found is None or not found.takes(leaves):
+                found = self._compile(args, tree, leaves, statics)
+            if found.signature.is_symbolic:
+                self._symbolic[structure] = found
+            else:
+                found = self._specializations.setdefault(key, found)
         self._latest = found
         return found, leaves
 
@@ -144,12 +186,23 @@ class Compiled:
             )
         owners = [position for position, argument in enumerate(args) for _ in jax.tree.leaves(argument)]
         options = dataclasses.replace(self._options, donated=tuple(i for i, o in enumerate(owners) if o in donated))
-        specs = tuple(Spec(tuple(np.shape(leaf)), _canonical_dtype(leaf)) for leaf in leaves)
         abstract = [
-            jax.ShapeDtypeStruct(*spec, weak_type=type(leaf) in (int, float))
-            for spec, leaf in zip(specs, leaves, strict=True)
+            jax.ShapeDtypeStruct(np.shape(leaf), _canonical_dtype(leaf), weak_type=type(leaf) in (int, float))
+            for leaf in leaves
         ]
-        return _Specialization(tracing.trace(flat_function, abstract), specs, options, self._threads)
+        _check_symbols([size for argument in abstract for size in argument.shape])
+        specs = tuple(tracing.spec_of(argument.shape, argument.dtype) for argument in abstract)
+        traced = tracing.trace(flat_function, abstract)
+        if any(spec.is_empty for spec in traced.results) and Signature(specs, (), (), ()).is_symbolic:
+            raise TernqError("a function with symbolic sizes cannot return an empty array; leave that result out")
+        return _Specialization(traced, specs, options, self._threads)
+
+
+def _check_symbols(sizes: list[Any]) -> None:
+    """The runtime has no JAX to solve for a symbol, or to check a constraint."""
+    for size in filter(jax.export.is_symbolic_dim, sizes):
+        if not str(size).isidentifier() or size.scope._explicit_constraints:
+            raise TernqError(f"an argument's symbolic size must be a plain name with no constraints, got {size}")
 
 
 def _kind_of(leaf: Any) -> object:

@@ -12,12 +12,18 @@ from ternq_iree.errors import TernqError
 
 _PTX_VERSIONS = {90: 84, 100: 86, 120: 87}  # wgmma on int8 needs 8.4; newer chips need the version that names them
 _EXECUTABLES = {
-    CUDA: ("cuda", "cuda-nvptx-fb"),
-    VULKAN: ("vulkan-spirv", "vulkan-spirv-fb"),
-    METAL: ("metal-spirv", "metal-msl-fb"),
-    ROCM: ("rocm", "rocm-hsaco-fb"),
+    CUDA: "cuda-nvptx-fb",
+    VULKAN: "vulkan-spirv-fb",
+    METAL: "metal-msl-fb",
+    ROCM: "rocm-hsaco-fb",
 }
 _REPORT_LINES = 12
+
+
+def executable_format(device: Device) -> str:
+    if device.is_cpu:
+        return f"embedded-elf-{'arm_64' if device.machine == 'aarch64' else device.machine}"
+    return "vulkan-spirv-bda-v1" if device.buffer_addresses else _EXECUTABLES[device.target]
 
 
 def attach_target(module: Any, device: Device) -> None:
@@ -25,7 +31,7 @@ def attach_target(module: Any, device: Device) -> None:
     if device.is_cpu:
         return
     compute, storage, features, extra = "fp64|fp32|fp16|int64|int32|int16|int8", "b64|b32|b16|b8", "", ""
-    arch, (backend, formats) = device.arch, _EXECUTABLES[device.target]
+    arch, backend, formats = device.arch, device.target, executable_format(device)
     if device.target == CUDA:
         arch, features = arch + "a" * ("wgmma" in device.matrix), f"+ptx{_PTX_VERSIONS.get(device.capability, 78)}"
     elif device.target == ROCM:
@@ -34,7 +40,7 @@ def attach_target(module: Any, device: Device) -> None:
         arch, features = "apple" * (device.target == METAL), "spirv:v1.6,cap:Shader"
         compute, storage = "fp32|fp16|int32|int16|int8", "b32|b16|b8"
     if device.buffer_addresses:
-        formats, compute = "vulkan-spirv-bda-v1", compute + "|int64"
+        compute += "|int64"
         features += ",cap:Int64,cap:PhysicalStorageBufferAddresses,ext:SPV_KHR_physical_storage_buffer"
     if "cooperative" in device.matrix:
         features += ",cap:CooperativeMatrixKHR,cap:GroupNonUniform,ext:SPV_KHR_cooperative_matrix"

@@ -13,7 +13,7 @@ from jax.extend import core
 from ternq_iree.errors import TernqError
 from ternq_iree.frontend.primitives import PLATFORM, parameter_p
 from ternq_iree.runtime.arrays import Spec
-from ternq_iree.runtime.memory import snapshot
+from ternq_iree.runtime.memory import identity_of, snapshot
 
 _SMALL_WORK = 300_000  # about 100 microseconds of one core
 _SMALLEST_PARAMETER = 64  # elements; smaller constants are better folded
@@ -52,9 +52,14 @@ def trace(function: Callable[..., Any], arguments: Sequence[jax.ShapeDtypeStruct
         raise TernqError(
             f"an operation in this function has no StableHLO form for IREE; take it out: {error}"
         ) from None
-    specs = tuple(Spec(result.shape, np.dtype(result.dtype)) for result in results)
+    specs = tuple(spec_of(result.shape, np.dtype(result.dtype)) for result in results)
     texts = lowered.as_text(debug_info=True), lowered.as_text()
-    return Traced(*texts, lifter.parameters, specs, result_tree, _work(closed.jaxpr) < _SMALL_WORK)
+    is_symbolic = any(jax.export.is_symbolic_dim(size) for argument in arguments for size in argument.shape)
+    return Traced(*texts, lifter.parameters, specs, result_tree, not is_symbolic and _work(closed.jaxpr) < _SMALL_WORK)
+
+
+def spec_of(shape: Sequence[Any], dtype: np.dtype) -> Spec:
+    return Spec(tuple(str(size) if jax.export.is_symbolic_dim(size) else size for size in shape), dtype)
 
 
 def _work(jaxpr: Any) -> float:
@@ -128,9 +133,7 @@ class _Lifter:
 
     def _parameter(self, constant: Any) -> Any:
         array = constant if isinstance(constant, jax.Array) else np.asarray(constant)
-        key = (
-            id(array) if isinstance(array, jax.Array) else (array.ctypes.data, array.shape, array.strides, array.dtype)
-        )
+        key = identity_of(array)
         if key not in self._names:
             self._names[key] = f"parameter{len(self._names)}"
             self.parameters[self._names[key]] = snapshot(array)

@@ -15,8 +15,15 @@ _ELEMENT_KINDS = {"b": "BOOL", "i": "SINT", "u": "UINT", "f": "FLOAT"}
 
 
 class Spec(NamedTuple):
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # in a signature, a symbolic size is a string
     dtype: np.dtype
+
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
 
     @property
     def nbytes(self) -> int:

@@ -5,6 +5,7 @@ import functools
 import platform
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import iree.runtime as rt
@@ -15,7 +16,7 @@ from ternq_iree.devices import CPU, CUDA, DRIVERS, METAL, ROCM, VULKAN, Device
 from ternq_iree.errors import TernqError
 from ternq_iree.runtime import vulkan_probe
 
-_MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
+MACHINES = {"amd64": "x86_64", "arm64": "aarch64"}
 _NUMPY_FEATURE_NAMES = {"fma": "FMA3", "neon": "ASIMD", "dotprod": "ASIMDDP"}
 # What to do if IREE's runtime lacks a target's driver, and if the driver does not start.
 _WAYS_OUT = {
@@ -56,18 +57,37 @@ def find(target: str) -> Present | None:
 def require(target: str) -> Present:
     found = probe(target)
     if isinstance(found, str):
-        raise TernqError(f"no {target} device: {found}. `ternq-iree devices` lists the targets that can run here")
+        raise TernqError(_absent(target, found))
     return found
 
 
-def require_able_to_run(device: Device) -> None:
+def why_unable(device: Device) -> str | None:
     """Code for another architecture could crash the process or give wrong numbers, so it is never loaded."""
-    present = require(device.target)
-    if device.arch not in present.runs:
-        raise TernqError(
-            f"this function was compiled for {device.arch}, which {present.name} cannot run; "
-            f"compile it with arch={present.device.arch!r}, or with no arch"
-        )
+    present = probe(device.target)
+    if isinstance(present, str):
+        return _absent(device.target, present)
+    if device.arch in present.runs:
+        return None
+    lacking = [need for need in device.requirements if need not in present.device.requirements]
+    return (
+        f"this function was compiled for {device.arch}, which {present.name} cannot run: it needs "
+        f"{', '.join(lacking)}; compile it with arch={present.device.arch!r}, or with no arch"
+    )
+
+
+def require_able_to_run(device: Device) -> None:
+    if reason := why_unable(device):
+        raise TernqError(reason)
+
+
+def first_able(candidates: Sequence[Device]) -> Device | None:
+    """The first that can run here. A GPU that the CPU emulates comes last."""
+    able = [device for device in candidates if why_unable(device) is None]
+    return min(able, key=lambda device: not (device.is_cpu or require(device.target).is_accelerator), default=None)
+
+
+def _absent(target: str, reason: str) -> str:
+    return f"no {target} device: {reason}. `ternq-iree devices` lists the targets that can run here"
 
 
 def resolve_device(target: str | None, arch: str | None) -> Device:
@@ -90,7 +110,7 @@ def _present(name: str, rows: list[Device], is_accelerator: bool = True, index: 
 
 
 def _probe_cpu() -> Present | str:
-    machine = _MACHINES.get(platform.machine().lower(), platform.machine().lower())
+    machine = MACHINES.get(platform.machine().lower(), platform.machine().lower())
     features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
     rows = [
         row

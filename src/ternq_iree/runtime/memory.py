@@ -21,6 +21,18 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any = np.int32, for_weights: bo
     return raw[-raw.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
+def weights_in(mapped: memoryview) -> np.ndarray:
+    """The bytes of a file that is mapped read-only."""
+    return np.asarray(_WeightMemory((len(mapped),), np.uint8, mapped))
+
+
+def identity_of(array: Any) -> Hashable:
+    """Equal for two views of the same memory, as long as both live."""
+    if not isinstance(array, np.ndarray):
+        return id(array)
+    return array.ctypes.data, array.shape, array.strides, array.dtype
+
+
 def immutable_owner(array: Any) -> Any:
     """What keeps `array`'s contents alive and unchanged: packed weights' memory, or a JAX array. Else None."""
     if not isinstance(array, np.ndarray):
@@ -44,7 +56,7 @@ class Residents(Generic[_Copy]):
         owner = immutable_owner(array)
         if owner is None:
             return None
-        key = id(owner) if owner is array else (id(owner), array.ctypes.data, array.shape, array.dtype)
+        key = id(owner), identity_of(array)
         if key not in self._copies:
             copy = self._place(np.asarray(array), owner is not array)
             self._copies[key] = copy, weakref.ref(owner, lambda _: self._copies.pop(key, None))

@@ -1,8 +1,8 @@
 """One compiled function with fixed shapes, loaded on its device at the first call."""
 
+import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import iree.runtime as rt
@@ -13,18 +13,11 @@ from ternq_iree.runtime import detect
 from ternq_iree.runtime.arrays import DeviceArray, Spec, put
 from ternq_iree.runtime.backends import Backend, Buffer, GpuBackend, backend_for
 from ternq_iree.runtime.parameters import parameters_module
+from ternq_iree.runtime.signature import Signature
 
+LOAD_SUFFIX = "_load"  # of the function that starts a part of an artifact
+RECORD_SUFFIX = "_record"
 _REMEMBERED_CALLS = 16
-
-
-@dataclass(frozen=True)
-class Signature:
-    """The module sees only the arguments and results that are not empty, and the last two fields count those."""
-
-    arguments: tuple[Spec, ...]
-    results: tuple[Spec, ...]
-    donated: tuple[int, ...]
-    updates: tuple[int, ...]  # for each result, the donated argument that it updates, or -1
 
 
 class _Call:
@@ -47,12 +40,13 @@ class Program:
         parameters: Mapping[str, Any],
         device: Device,
         threads: int | None = None,
+        entry: str = "main",
     ):
         self._vmfb, self._signature, self._parameters = vmfb, signature, parameters
-        self._device, self._threads = device, threads
-        self._inputs = [(position, spec) for position, spec in enumerate(signature.arguments) if spec.nbytes]
+        self._device, self._threads, self._entry = device, threads, entry
+        self._inputs = [(position, spec) for position, spec in enumerate(signature.arguments) if not spec.is_empty]
         updates = iter(signature.updates)
-        self._outputs = [(spec, spec.nbytes, next(updates) if spec.nbytes else -1) for spec in signature.results]
+        self._outputs = [(spec, -1 if spec.is_empty else next(updates)) for spec in signature.results]
         self._loaded_on: Any = None
         self._context: Any = None
         self._calls: dict[tuple[int, ...], _Call] = {}
@@ -95,17 +89,23 @@ class Program:
         self, backend: Backend, arguments: Sequence[Any]
     ) -> tuple[list[DeviceArray], list[DeviceArray], list[Buffer]]:
         """The arguments on the device, the results to be, and the module's buffers for both."""
+        placed, buffers = self._place(backend, arguments, self._inputs)
+        results = [
+            DeviceArray(backend, None if spec.is_empty or updated >= 0 else backend.allocate(spec.nbytes), spec)
+            for spec, updated in self._outputs
+        ]
+        return placed, results, buffers + [result._buffer for result in results if result._buffer]
+
+    def _place(
+        self, backend: Backend, arguments: Sequence[Any], inputs: list[tuple[int, Spec]]
+    ) -> tuple[list[DeviceArray], list[Buffer]]:
         updates = self._signature.updates
-        placed = [put(backend, arguments[at], spec.dtype, i in updates) for i, (at, spec) in enumerate(self._inputs)]
+        placed = [put(backend, arguments[at], spec.dtype, i in updates) for i, (at, spec) in enumerate(inputs)]
         buffers = [array._live_buffer() for array in placed]
         for position in self._signature.donated:
             if buffers.count(buffers[position]) > 1 and not buffers[position].shared:
                 raise TernqError("a donated array was passed twice in one call; pass a copy, or do not donate it")
-        results = [
-            DeviceArray(backend, backend.allocate(size) if size and updated < 0 else None, spec)
-            for spec, size, updated in self._outputs
-        ]
-        return placed, results, buffers + [result._buffer for result in results if result._buffer]
+        return placed, buffers
 
     def _load(self, backend: Backend, hal_device: Any) -> None:
         instance = rt.VmInstance()
@@ -116,7 +116,11 @@ class Program:
             self._context = rt.VmContext(instance, [rt.create_hal_module(instance, hal_device), provider, module])
         except (RuntimeError, ValueError) as error:
             raise TernqError(f"cannot load the function on the {backend.target} device: {error}") from None
-        self._main, self._record = module.lookup_function("main"), module.lookup_function("main_record")
+        self._main, self._record, start = (
+            module.lookup_function(self._entry + suffix) for suffix in ("", RECORD_SUFFIX, LOAD_SUFFIX)
+        )
+        if start is not None:
+            self._invoke(start, rt.VmVariantList(1))
         self._calls, self._weights, self._loaded_on = {}, weights, hal_device
         backend.users.add(self)
 
@@ -160,8 +164,8 @@ class Program:
         return results
 
     def _take_over_donations(self, placed: list[DeviceArray], results: list[DeviceArray], returned: Any) -> None:
-        present = [(result, updated) for result, (_, size, updated) in zip(results, self._outputs, strict=True) if size]
-        for position, (result, updated) in enumerate(present):
+        present = [result for result, (spec, _) in zip(results, self._outputs, strict=True) if not spec.is_empty]
+        for position, (result, updated) in enumerate(zip(present, self._signature.updates, strict=True)):
             if updated < 0:
                 continue
             donor = placed[updated]._live_buffer()
@@ -169,10 +173,41 @@ class Program:
             if actual.ref == donor.hal.ref:
                 result._buffer, placed[updated]._buffer = donor, None
             else:  # the old values were still needed, so IREE wrote a copy
-                result._buffer = Buffer(actual, result.nbytes, pooled=False)
-                result._backend.users.add(result._buffer)
+                _adopt(result, actual)
         for position in self._signature.donated:
             array = placed[position]
             if array._buffer is not None and array._source is None:
                 array._backend.recycle(array._buffer)
                 array._buffer = None
+
+
+class _SymbolicProgram(Program):
+    """Some sizes are known only in the call, so the module allocates the results, and nothing is replayed."""
+
+    def __call__(self, arguments: Sequence[Any]) -> list[DeviceArray]:
+        specs, backend = self._signature.sized_for(arguments), self.load()
+        with backend.lock:
+            placed, buffers = self._place(backend, arguments, [(at, specs[at]) for at, _ in self._inputs])
+            views = rt.VmVariantList(len(placed))
+            for array, buffer in zip(placed, buffers, strict=True):
+                views.push_ref(array._spec.view(buffer))
+            backend.wait()
+            returned, numbers, results = self._invoke(self._main, views), itertools.count(), []
+            for spec, updated in self._outputs:
+                view = returned.get_as_object(next(numbers), rt.HalBufferView)
+                results.append(result := DeviceArray(backend, None, Spec(tuple(view.shape), spec.dtype)))
+                if updated < 0 and result.size:
+                    _adopt(result, view.get_buffer())
+            self._take_over_donations(placed, results, returned)
+        return results
+
+
+def program_for(vmfb: bytes, signature: Signature, *rest: Any) -> Program:
+    """Takes `Program`'s arguments."""
+    return (_SymbolicProgram if signature.is_symbolic else Program)(vmfb, signature, *rest)
+
+
+def _adopt(result: DeviceArray, memory: Any) -> None:
+    """For memory that the module allocated."""
+    result._buffer = buffer = Buffer(memory, result.nbytes, pooled=False)
+    result._backend.users.add(buffer)

@@ -14,7 +14,8 @@ from ternq_iree.frontend import cache
 from ternq_iree.options import Options
 from ternq_iree.rotation import Rotation
 from ternq_iree.runtime import detect
-from ternq_iree.runtime.program import Program, Signature
+from ternq_iree.runtime.program import Program
+from ternq_iree.runtime.signature import Signature
 from ternq_iree.xla import loading
 from ternq_iree.xla.launches import Request, launches_for
 

@@ -13,7 +13,7 @@ from iree.compiler.dialects import llvm
 
 from ternq_iree import dialect
 from ternq_iree.devices import Device
-from ternq_iree.frontend.iree_target import run_tool
+from ternq_iree.frontend.iree_target import executable_format, run_tool
 from ternq_iree.kernels.builder import loop, loop_while, when
 from ternq_iree.kernels.values import I32, I64, Index, Value, as_value, constant, minimum, select
 from ternq_iree.passes.rewriting import ops_named
@@ -30,10 +30,10 @@ _EXPORTED = "table", "on_cpu", "on_cuda"
 
 def library(device: Device) -> bytes:
     """Its one export writes the addresses of `_EXPORTED` to its first argument, since IREE hides all other symbols."""
-    name = {"x86_64": "x86_64", "aarch64": "arm_64"}[device.machine]
+    name = executable_format(device)
     with dialect.context():
         module = ir.Module.parse(f"""
-            hal.executable public @xla {{ hal.executable.variant public @host target(<"llvm-cpu", "embedded-elf-{name}",
+            hal.executable public @xla {{ hal.executable.variant public @host target(<"llvm-cpu", "{name}",
                 {{cpu = "generic", cpu_features = "", target_triple = "{device.machine}-unknown-unknown-eabi-elf"}}>) {{
                 hal.executable.export public @addresses ordinal(0) layout(#hal.pipeline.layout<bindings = []>)
                 builtin.module {{

@@ -88,7 +88,13 @@ def _partitioned(name: str, local: Local, weight: QuantizedArray, dense: Any, id
     def partition(mesh: Any, arguments: Any, _result: Any) -> Any:
         placing = placing_of(arguments)
         shardings = tuple(sharding(mesh, placing, axes) for axes in letters)
-        return mesh, lambda *values: shard(placing, *values), sharding(mesh, placing, result_axes), shardings
+
+        def on_each(*values: Any) -> Any:
+            # Under the caller's mesh, if its axes are explicit, JAX would annotate each op with a sharding.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return shard(placing, *values)
+
+        return mesh, on_each, sharding(mesh, placing, result_axes), shardings
 
     function = custom_partitioning(lambda *values: shard({}, *values))
     function.def_partition(

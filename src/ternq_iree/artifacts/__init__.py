@@ -1,0 +1,1 @@
+"""Folders that run without JAX or the compiler. `linking` and `saving` write them; the rest only needs the runtime."""

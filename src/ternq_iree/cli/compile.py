@@ -1,0 +1,64 @@
+"""`ternq-iree compile`: save a JAX function as an artifact."""
+
+import argparse
+import re
+import runpy
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ternq_iree.artifacts.saving import save
+from ternq_iree.devices import TARGETS
+from ternq_iree.errors import TernqError
+from ternq_iree.frontend.compiled import compile
+
+_DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32"}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="FILE.py:FUNCTION", help="the file is run, and may load weights")
+    parser.add_argument("-o", "--output", required=True, metavar="FOLDER")
+    parser.add_argument(
+        "--input",
+        action="append",
+        default=[],
+        metavar="SHAPE:DTYPE",
+        help="once for each argument, as 4,768:f32. A name is a size that is chosen at run time, as in tokens,768:f32",
+    )
+    parser.add_argument("--target", action="append", help=f"any of {', '.join(TARGETS)}; by default the best present")
+    parser.add_argument("--arch", action="append", help="see `ternq-iree devices`; may be repeated")
+    parser.add_argument("--triple", help="another system, as aarch64-linux-android or arm64-apple-macos")
+    parser.add_argument("--tuning", metavar="FILE", help="from `ternq-iree tune`")
+
+
+def run(options: argparse.Namespace) -> None:
+    settings = {name: getattr(options, name) for name in ("target", "arch", "triple", "tuning")}
+    scope = jax.export.SymbolicScope()
+    examples = [_example(text, scope) for text in options.input]
+    if not examples:
+        raise TernqError("give each argument's shape and dtype, as --input 4,768:f32")
+    save(options.output, compile(_function(options.source), *examples, **settings))
+    print(f"wrote {options.output}")
+
+
+def _function(source: str) -> Any:
+    file, _, name = source.rpartition(":")
+    if not Path(file).is_file():
+        raise TernqError(f"name a Python file and a function in it, as layer.py:forward; got {source!r}")
+    sys.path.insert(0, str(Path(file).resolve().parent))  # as when Python runs it
+    defined = runpy.run_path(file)
+    if not callable(defined.get(name)):
+        raise TernqError(f"{file} defines no function {name!r}")
+    return defined[name]
+
+
+def _example(text: str, scope: Any) -> jax.ShapeDtypeStruct:
+    shape, _, dtype = text.partition(":")
+    try:
+        sizes = jax.export.symbolic_shape(re.sub(r"(?<=\d)x(?=\d)", ",", shape), scope=scope)
+        return jax.ShapeDtypeStruct(sizes, np.dtype(_DTYPES.get(dtype, dtype or "float32")))
+    except (TypeError, ValueError) as error:
+        raise TernqError(f"--input takes sizes and a dtype, as tokens,768:f32; got {text!r} ({error})") from None
