@@ -12,53 +12,68 @@ from ternq_iree.rotation import Rotation
 BIND, ROTATE, QUANTIZE = "ternq.bind", "ternq.rotate", "ternq.quantize"
 MATMUL, EXPERT_MATMUL, TAKE, DEQUANTIZE = "ternq.matmul", "ternq.expert_matmul", "ternq.take", "ternq.dequantize"
 TRANSPOSED_MATMUL = "ternq.transposed_matmul"
+RMS_NORM, GATE, ROPE, TOP_K = "ternq.rms_norm", "ternq.gate", "ternq.rope", "ternq.top_k"
+UPDATE_CACHE, ATTENTION = "ternq.update_cache", "ternq.attention"
+RESHAPE = "stablehlo.reshape"
+AROUND_MATMULS = (RMS_NORM, ROPE, UPDATE_CACHE, ATTENTION, TOP_K)
 PRODUCTS = (MATMUL, EXPERT_MATMUL)
 DECODERS = (TAKE, DEQUANTIZE)
 
 
-def _create(name: str, result: Any, operands: list[Any], **attributes: Any) -> Any:
+def create(name: str, result: Any, operands: list[Any], **attributes: Any) -> Any:
     given = {key: attribute_of(value) for key, value in attributes.items() if value is not None}
     return ir.Operation.create(name, [result], operands, given).result
 
 
 def bind(codes: Any, scales: Any, type: WeightType, rotation: Rotation | None = None) -> Any:
-    return _create(BIND, type.mlir, [codes, scales], rotation=rotation and rotation.fields())
+    return create(BIND, type.mlir, [codes, scales], rotation=rotation and rotation.fields())
 
 
 def rotate(x: Any, rotation: Rotation, inverse: bool) -> Any:
     result = tensor_type(shape_of(x.type), ir.F32Type.get())
-    return _create(ROTATE, result, [x], rotation=rotation.fields(), inverse=inverse)
+    return create(ROTATE, result, [x], rotation=rotation.fields(), inverse=inverse)
 
 
 def quantize(x: Any, group: int) -> Any:
-    return _create(QUANTIZE, Int8Type(x.type, group).mlir, [x])
+    return create(QUANTIZE, Int8Type(x.type, group).mlir, [x])
 
 
 def matmul(x: Any, weight: Any, precision: str, element: Any) -> Any:
     result = tensor_type((shape_of(activations_type(x))[0], WeightType.of(weight).shape[-2]), element)
-    return _create(MATMUL, result, [x, weight], precision=precision)
+    return create(MATMUL, result, [x, weight], precision=precision)
 
 
 def expert_matmul(x: Any, weight: Any, ids: Any, precision: str, element: Any) -> Any:
     result = tensor_type((*shape_of(ids.type), WeightType.of(weight).shape[-2]), element)
-    return _create(EXPERT_MATMUL, result, [x, weight, ids], precision=precision)
+    return create(EXPERT_MATMUL, result, [x, weight, ids], precision=precision)
 
 
 def transposed_matmul(dy: Any, weight: Any, ids: Sequence[Any], precision: str) -> Any:
     result = tensor_type((shape_of(dy.type)[0], WeightType.of(weight).shape[-1]), ir.F32Type.get())
-    return _create(TRANSPOSED_MATMUL, result, [dy, weight, *ids], precision=precision)
+    return create(TRANSPOSED_MATMUL, result, [dy, weight, *ids], precision=precision)
 
 
 def take(weight: Any, ids: Any) -> Any:
     result = tensor_type((*shape_of(ids.type), WeightType.of(weight).shape[-1]), ir.F32Type.get())
-    return _create(TAKE, result, [weight, ids])
+    return create(TAKE, result, [weight, ids])
 
 
 def dequantize(weight: Any) -> Any:
     *rows, depth = WeightType.of(weight).shape
-    return _create(DEQUANTIZE, tensor_type((math.prod(rows), depth), ir.F32Type.get()), [weight])
+    return create(DEQUANTIZE, tensor_type((math.prod(rows), depth), ir.F32Type.get()), [weight])
+
+
+def gate(gate: Any, up: Any, activation: str) -> Any:
+    return create(GATE, up.type, [gate, up], activation=activation)
+
+
+def before_reshapes(value: Any) -> Any:
+    """The same elements, in the shape in which they were made."""
+    while (reshape := producer(value, RESHAPE)) is not None:
+        value = reshape.operands[0]
+    return value
 
 
 def producer(value: Any, *names: str) -> Any:
     """The op that defines `value`, if it has one of these names; else None."""
-    return value.owner if isinstance(value, ir.OpResult) and value.owner.name in names else None
+    return value.owner.operation if isinstance(value, ir.OpResult) and value.owner.name in names else None

@@ -13,7 +13,9 @@ from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import Int8Type, WeightType, activations_type, rotation_of, shape_of
 from ternq_iree.errors import TernqError
 from ternq_iree.kernels.decode import group_size
+from ternq_iree.kernels.sources import ACTIVATIONS
 from ternq_iree.layout import TILE_ROWS, layout_of
+from ternq_iree.limits import HEAD_SIZES, MOST_TOP_K, NORM_MULTIPLE, PAIRS_MULTIPLE
 
 _FLOATS = ("f32", "f16", "bf16")
 _OWN_FILE = re.compile(r"[/\\](ternq_iree|jax)[/\\]")
@@ -110,6 +112,9 @@ def _product(op: Any) -> None:
         slots = (tokens, op.operands[2].type.shape[-1] if op.operands[2].type.rank else 1)
         _tensor(op.operands[2].type, "ids", slots, ("i32",))
     _tensor(op.result.type, "the result", (*slots, weight.shape[-2]), _FLOATS)
+    if not has_experts and len(op.operands) > 2:
+        for role, value in (("the residual", op.operands[2]), ("the result", op.result)):
+            _tensor(value.type, role, (tokens, weight.shape[-2]), ("f32",))
 
 
 def _transposed(op: Any) -> None:
@@ -133,6 +138,73 @@ def _dequantize(op: Any) -> None:
     _tensor(op.result.type, "the result", (math.prod(rows), depth), ("f32",))
 
 
+def _rms_norm(op: Any) -> None:
+    shape = _matrix(op.operands[0].type)
+    _require(shape[1] % NORM_MULTIPLE == 0, f"K must be a multiple of {NORM_MULTIPLE}", shape[1])
+    _tensor(op.operands[1].type, "the gain", shape[1:], ("f32",))
+    _tensor(op.result.type, "the result", shape, ("f32",))
+
+
+def _gate(op: Any) -> None:
+    shape, name = shape_of(op.result.type), op.attributes["activation"].value
+    _require(name in ACTIVATIONS, f"the activation must be one of {ACTIVATIONS}", name)
+    _require(bool(shape) and None not in shape, "the shape must be known", op.result.type)
+    for role, value in zip(("gate", "up", "the result"), (*op.operands, op.result), strict=True):
+        _tensor(value.type, role, shape, ("f32",))
+
+
+def _heads(value: Any, role: str) -> tuple[Any, ...]:
+    shape = shape_of(value.type)
+    fits = len(shape) == 3 and shape[0] != 0 and bool(shape[1]) and shape[2] in HEAD_SIZES
+    _require(fits, f"{role} must be [M, heads, size] with a size in {HEAD_SIZES}", value.type)
+    _tensor(value.type, role, shape, ("f32",))
+    return shape
+
+
+def _cache(cache: Any, position: Any, size: int) -> tuple[Any, ...]:
+    shape = shape_of(cache.type)
+    _require(len(shape) == 4 and all(shape), "the cache must be [2, heads, context, size], all known", cache.type)
+    _require(math.prod(cache.type.shape) < 2**31, "the cache must have under 2**31 elements", cache.type)
+    _tensor(cache.type, "the cache", (2, *shape[1:3], size), ("f16",))
+    _tensor(position.type, "the position", (), ("i32",))
+    return shape
+
+
+def _rope(op: Any) -> None:
+    (x, positions, steps), pairs = op.operands, op.attributes["pairs"].value
+    tokens, _, size = shape = _heads(x, "x")
+    allowed = range(PAIRS_MULTIPLE, size // 2 + 1, PAIRS_MULTIPLE)
+    _require(pairs in allowed, f"the pairs must be one of {list(allowed)}", pairs)
+    _tensor(positions.type, "the positions", (tokens,)[: positions.type.rank], ("i32",))
+    _tensor(steps.type, "the steps", (size,), ("i32",))
+    _tensor(op.result.type, "the result", shape, ("f32",))
+
+
+def _update_cache(op: Any) -> None:
+    keys, values, position, cache = op.operands
+    _, heads, size = shape = _heads(keys, "the keys")
+    _tensor(values.type, "the values", shape, ("f32",))
+    whole = _cache(cache, position, size)
+    _require(whole[1] == heads, f"the cache must have the keys' {heads} heads", whole[1])
+    _tensor(op.result.type, "the result", whole, ("f16",))
+
+
+def _attention(op: Any) -> None:
+    queries, cache, position = op.operands
+    _, heads, size = shape = _heads(queries, "the queries")
+    key_heads = _cache(cache, position, size)[1]
+    _require(heads % key_heads == 0, f"the cache's heads must divide the queries' {heads}", key_heads)
+    _tensor(op.result.type, "the result", shape, ("f32",))
+
+
+def _top_k(op: Any) -> None:
+    (rows, length), count = _matrix(op.operands[0].type), op.attributes["count"].value
+    _tensor(op.operands[0].type, "x", (rows, length), ("f32",))
+    _require(1 <= count <= min(length, MOST_TOP_K), f"the count must be from 1 to {min(length, MOST_TOP_K)}", count)
+    for role, result, element in zip(("the values", "the ids"), op.results, ("f32", "i32"), strict=True):
+        _tensor(result.type, role, (rows, count), (element,))
+
+
 _RULES: dict[str, Callable[[Any], None]] = {
     ops.BIND: _bind,
     ops.ROTATE: _rotate,
@@ -140,6 +212,12 @@ _RULES: dict[str, Callable[[Any], None]] = {
     ops.MATMUL: _product,
     ops.EXPERT_MATMUL: _product,
     ops.TRANSPOSED_MATMUL: _transposed,
+    ops.RMS_NORM: _rms_norm,
+    ops.GATE: _gate,
+    ops.ROPE: _rope,
+    ops.UPDATE_CACHE: _update_cache,
+    ops.ATTENTION: _attention,
+    ops.TOP_K: _top_k,
     ops.TAKE: _take,
     ops.DEQUANTIZE: _dequantize,
 }

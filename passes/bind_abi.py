@@ -18,7 +18,7 @@ from ternq_iree.passes.rewriting import dynamic_sizes, optimization_barrier, pub
 
 UPDATES = "ternq.updates"  # for each result, the donated argument that it updates, or -1
 _IN_PLACE = {"stablehlo.dynamic_update_slice": 0, "tensor.insert_slice": 1}  # op: the operand that it updates
-_IN_PLACE |= {"iree_linalg_ext.scatter": 2, "tensor.expand_shape": 0, "tensor.collapse_shape": 0}
+_IN_PLACE |= {"iree_linalg_ext.scatter": 2, "tensor.expand_shape": 0, "tensor.collapse_shape": 0, "flow.dispatch": -1}
 
 
 def run(module: Any, options: Options) -> None:
@@ -63,8 +63,14 @@ def _updated_arguments(results: list[Any], donated: tuple[int, ...]) -> list[int
     updates: list[int] = []
     for result in results:
         source = result
-        while (update := ops.producer(source, *_IN_PLACE)) is not None:
+        while (update := ops.producer(source, *_IN_PLACE)) is not None and _is_in_place(update):
             source = update.operands[_IN_PLACE[update.name]]
         position = source.arg_number if isinstance(source, ir.BlockArgument) and source.type == result.type else -1
         updates.append(position if position in donated and position not in updates else -1)
     return updates
+
+
+def _is_in_place(op: Any) -> bool:
+    return op.name != "flow.dispatch" or (
+        "tied_operands" in op.attributes and op.attributes["tied_operands"][0].value >= 0
+    )

@@ -32,14 +32,23 @@ class Dispatcher:
         self._module, self.device = module, device
         self._symbols: dict[Generator, str] = {}
 
-    def __call__(self, generator: Generator, operands: Sequence[Any], result: Result, batch: Any = None) -> Any:
-        """`batch` is a value whose first axis is the tokens."""
-        return self.many(generator, operands, [result], batch)[0]
+    def __call__(
+        self, generator: Generator, operands: Sequence[Any], result: Result, batch: Any = None, count: int | None = None
+    ) -> Any:
+        """The tokens are `count`, or else the first axis of the value `batch`."""
+        return self.many(generator, operands, [result], batch, count)[0]
 
     def many(
-        self, generator: Generator, operands: Sequence[Any], results: Sequence[Result], batch: Any = None
+        self,
+        generator: Generator,
+        operands: Sequence[Any],
+        results: Sequence[Result],
+        batch: Any = None,
+        count: int | None = None,
+        in_place: bool = False,
     ) -> list[Any]:
-        tokens: Index = 0 if batch is None else batch.type.shape[0]
+        """With `in_place` the result is the last operand, updated."""
+        tokens: Index = count or (0 if batch is None else batch.type.shape[0])
         workload, constants = [], []
         if batch is not None and batch.type.is_dynamic_dim(0):
             workload = dynamic_sizes(batch)
@@ -51,15 +60,20 @@ class Dispatcher:
             length = result[1](tokens) if isinstance(result, tuple) else None
             if length is None:
                 types.append(result)
-                result_sizes += workload
+                result_sizes += [] if result.has_static_shape else workload  # type: ignore[union-attr]
             else:
                 types.append(tensor_type((None if isinstance(length, Value) else length,), result[0].mlir))
                 result_sizes += (
                     [arith.index_castui(ir.IndexType.get(), length.mlir)] if isinstance(length, Value) else []
                 )
         sizes = [size for operand in operands for size in dynamic_sizes(operand)]
+        arguments, tied = [*constants, *operands], None
+        if in_place:
+            tied = ir.ArrayAttr.get([ir.IntegerAttr.get(ir.IndexType.get(), len(arguments) - 1)])
         symbol = self._symbol(generator)
-        return list(flow.DispatchOp(types, workload, symbol, [*constants, *operands], sizes, result_sizes).results)
+        return list(
+            flow.DispatchOp(types, workload, symbol, arguments, sizes, result_sizes, tied_operands=tied).results
+        )
 
     def _symbol(self, generator: Generator) -> Any:
         if generator not in self._symbols:
@@ -72,7 +86,8 @@ class Dispatcher:
 
 def _check_count(tokens: Any, tensors: list[Result]) -> None:
     widths = [
-        t[1](1024) // 1024 if isinstance(t, tuple) else t.is_dynamic_dim(0) * math.prod(t.shape[1:]) for t in tensors
+        t[1](1024) // 1024 if isinstance(t, tuple) else (not t.has_static_shape) * math.prod(t.shape[1:])
+        for t in tensors
     ]
     most = arith.constant(ir.IndexType.get(), _MOST_ELEMENTS // max(widths))
     too_many = arith.cmpi(arith.CmpIPredicate.ugt, tokens, most)

@@ -9,7 +9,7 @@ from iree.compiler import ir
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, shape_of
 from ternq_iree.options import Options
-from ternq_iree.passes.rewriting import apply_patterns
+from ternq_iree.passes.rewriting import apply_patterns, reshaped
 
 _FLOATS = ("f32", "f16", "bf16")
 
@@ -33,8 +33,8 @@ def _fold(dot: Any) -> Any:
             y = ops.matmul(x, weight, "exact", dot.result.type.element_type)
         elif None not in shape_of(x.type):
             *leading, depth = x.type.shape
-            y = ops.matmul(_reshape(x, [math.prod(leading), depth]), weight, "exact", dot.result.type.element_type)
-            y = _reshape(y, [*leading, y.type.shape[1]])
+            y = ops.matmul(reshaped(x, [math.prod(leading), depth]), weight, "exact", dot.result.type.element_type)
+            y = reshaped(y, [*leading, y.type.shape[1]])
         else:
             continue
         return y if side == 1 else _transpose(y, [len(free), *range(len(free))])
@@ -57,8 +57,3 @@ def _transpose(value: Any, order: list[int]) -> Any:
     return ir.Operation.create(
         "stablehlo.transpose", [type], [value], {"permutation": ir.DenseI64ArrayAttr.get(order)}
     ).result
-
-
-def _reshape(value: Any, shape: list[int]) -> Any:
-    type = ir.RankedTensorType.get(shape, value.type.element_type)
-    return ir.Operation.create("stablehlo.reshape", [type], [value]).result

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from iree.compiler import ir
+
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, value_of
 from ternq_iree.formats import format_named
@@ -17,11 +19,14 @@ def run(module: Any, options: Options) -> None:
 
 def _raise(call: Any) -> Any:
     found = custom_call_fields(call, "ternq.")
-    if found is None or found[0] not in (*ops.PRODUCTS, *ops.DECODERS, ops.TRANSPOSED_MATMUL):
+    if found is None or found[0] not in (*ops.PRODUCTS, *ops.DECODERS, ops.TRANSPOSED_MATMUL, *ops.AROUND_MATMULS):
         return None
     operands = list(call.operands)
-    if "indices_of_shape_operands" in call.attributes:  # a symbolic result's shape, which our ops imply
-        operands.pop()
+    if "indices_of_shape_operands" in call.attributes:  # symbolic results' shapes, which our ops imply
+        del operands[-len(call.results) :]
+    if found[0] in ops.AROUND_MATMULS:
+        attributes = {entry.name: entry.attr for entry in found[1]}
+        return list(ir.Operation.create(found[0], call.results.types, operands, attributes).results)
     return op_on_weights(found[0], value_of(found[1]), operands, call.result.type.element_type)
 
 

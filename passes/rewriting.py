@@ -10,8 +10,11 @@ from iree.compiler.dialects import arith, flow, tensor
 from ternq_iree.dialect.verify import source_line
 from ternq_iree.errors import TernqError
 
-# Builds the replacement for an op's result at the insertion point, or returns None to decline.
+# Builds what replaces an op's result or list of results, at the insertion point, or returns None to decline.
 Pattern = Callable[[Any], Any]
+# Ops that our patterns look through, and that would keep ours alive.
+_ARITHMETIC = "multiply", "divide", "add", "negate", "exponential", "logistic", "maximum"
+_LOOKED_THROUGH = "chlo.square", *(f"stablehlo.{name}" for name in ("transpose", "reshape", *_ARITHMETIC))
 
 
 def apply_patterns(module: Any, patterns: Mapping[str, Pattern]) -> None:
@@ -24,9 +27,9 @@ def apply_patterns(module: Any, patterns: Mapping[str, Pattern]) -> None:
             return True
         try:
             with rewriter.ip, op.location:
-                replacement = at_source_line(op, patterns[op.name])
+                replacement = at_source_line(op.operation, patterns[op.name])
             if replacement is not None:
-                rewriter.replace_op(op, [replacement])
+                rewriter.replace_op(op, replacement if isinstance(replacement, list) else [replacement])
             return replacement is None
         except BaseException as error:
             errors.append(error)
@@ -65,7 +68,7 @@ def ops_named(parent: Any, *names: str) -> list[Any]:
 def erase_unused(module: Any) -> None:
     """MLIR takes unregistered ops to have side effects, so it would keep ours and whatever feeds them."""
     for op in reversed([op.operation for op in walk(module)]):
-        if op.name.startswith(("ternq.", "stablehlo.transpose")) and not any(True for _ in op.result.uses):
+        if op.name.startswith(("ternq.", *_LOOKED_THROUGH)) and not any(True for r in op.results for _ in r.uses):
             op.erase()
 
 
@@ -74,6 +77,14 @@ def after_definition(value: Any) -> Any:
     if isinstance(value, ir.BlockArgument):
         return ir.InsertionPoint.at_block_begin(value.owner)
     return ir.InsertionPoint.after(value.owner)
+
+
+def reshaped(value: Any, shape: list[int]) -> Any:
+    if value.type.shape == shape:
+        return value
+    return ir.Operation.create(
+        "stablehlo.reshape", [ir.RankedTensorType.get(shape, value.type.element_type)], [value]
+    ).result
 
 
 def optimization_barrier(value: Any) -> Any:

@@ -16,12 +16,15 @@ from ternq_iree.passes.rewriting import at_source_line, dynamic_sizes, ops_named
 
 # Where M is known only at run time, each of these has a kernel for the counts up to it. The last takes the rest too.
 _TOKEN_RANGES = (1, 4, INVARIANT_TOKENS, 16, 32, 128, 512)
+_PREPARING = ops.ROTATE, ops.RMS_NORM, ops.GATE, ops.ATTENTION
+GROUP = "group"  # neighbouring matmuls with the same number are one dispatch
 _TOKEN_HINT = "tiled_for"
 
 
 def run(module: Any, options: Options) -> None:
     def chosen(op: Any, hint: int = 0) -> Choice:
-        problem = dataclasses.replace(problem_of(op), token_hint=hint)
+        rows = sum(member.result.type.shape[-1] for member in group_of(op))
+        problem = dataclasses.replace(problem_of(op), rows=rows, token_hint=hint)
         return choose(problem, options.device, options.tuning, options.kernel)
 
     def select(op: Any) -> None:
@@ -66,6 +69,14 @@ def _branch(op: Any, choices: list[tuple[int, Choice]]) -> None:
     op.erase()
 
 
+def group_of(op: Any) -> list[Any]:
+    if GROUP not in op.attributes:
+        return [op]
+    users = [use.owner.operation for use in op.operands[0].uses]
+    members = [user for user in users if GROUP in user.attributes and user.attributes[GROUP] == op.attributes[GROUP]]
+    return sorted(members, key=lambda member: sum(other.is_before_in_block(member) for other in members))
+
+
 def problem_of(op: Any) -> Matmul:
     x, weight = op.operands[0], WeightType.of(op.operands[1])
     *leading, rows, depth = weight.shape
@@ -77,7 +88,8 @@ def problem_of(op: Any) -> Matmul:
         precision=op.attributes["precision"].value,
         input=str(activations_type(x).element_type),
         output=str(op.result.type.element_type),
-        rotated=ops.producer(unrounded(x), ops.ROTATE) is not None,
+        prepared=ops.producer(ops.before_reshapes(unrounded(x)), *_PREPARING) is not None,
+        residual=op.name == ops.MATMUL and len(op.operands) > 2,
         experts=leading[0] if leading else 0,
         picks=op.result.type.shape[1] if op.name == ops.EXPERT_MATMUL else 1,
         token_hint=op.attributes[_TOKEN_HINT].value if _TOKEN_HINT in op.attributes else _TOKEN_RANGES[-1],

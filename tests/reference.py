@@ -124,3 +124,28 @@ def error(actual, expected):
 def same_bits(actual, expected):
     actual, expected = np.asarray(actual), np.asarray(expected)
     return (actual.shape, actual.dtype) == (expected.shape, expected.dtype) and actual.tobytes() == expected.tobytes()
+
+
+def rms_norm(x, gain, eps):
+    x = np.float64(x)
+    return x / np.sqrt((x**2).mean(-1, keepdims=True) + eps) * gain
+
+
+def rope(x, positions, frequencies, scale=1.0, interleaved=False):
+    """With each pair as a complex number."""
+    x, n = np.array(x, np.float64), len(frequencies)
+    real, imaginary = (x[..., 0 : 2 * n : 2], x[..., 1 : 2 * n : 2]) if interleaved else (x[..., :n], x[..., n : 2 * n])
+    turned = (real + 1j * imaginary) * scale * np.exp(1j * np.multiply.outer(positions, frequencies))[:, None]
+    real[...], imaginary[...] = turned.real, turned.imag
+    return x
+
+
+def attention(queries, keys, values, position, scale=None):
+    """Keys and values are `[key heads, positions, size]`. One token and head at a time."""
+    result = np.empty(queries.shape)
+    for token, head in np.ndindex(queries.shape[:2]):
+        seen = np.s_[head * len(keys) // queries.shape[1], : position + token + 1]
+        scores = np.float64(keys[seen]) @ queries[token, head] * (scale or queries.shape[2] ** -0.5)
+        weights = np.exp(scores - scores.max())
+        result[token, head] = weights @ np.float64(values[seen]) / weights.sum()
+    return result

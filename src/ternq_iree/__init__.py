@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ternq_iree import nn
     from ternq_iree.array import QuantizedArray, from_bytes, stack
     from ternq_iree.artifacts.saving import save
     from ternq_iree.errors import TernqError
@@ -23,6 +24,7 @@ __all__ = [
     "from_bytes",
     "load",
     "matmul",
+    "nn",
     "quantize",
     "save",
     "stack",
@@ -45,6 +47,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "nn":
+        return importlib.import_module(f"{__name__}.nn")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = value = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

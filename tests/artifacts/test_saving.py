@@ -90,7 +90,9 @@ def test_jax_code_around_symbolic_sizes(target):
         (gaussian(*shape, 256), np.arange(np.prod(shape)).reshape(shape)) for shape in ((1, 1), (3, 7), (7, 3))
     ]
     for given, results in [(given, function(*given)) for given in arguments]:
-        for actual, expected in zip(results, layer(*given, lambda x: x @ DENSE.T, DENSE.__getitem__), strict=True):
+        for actual, expected in zip(
+            results, layer(*given, lambda x: np.asarray(x) @ DENSE.T, DENSE.__getitem__), strict=True
+        ):
             assert error(actual, np.float64(expected)) <= 1e-5
 
 

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from ternq_iree.errors import TernqError
 
 COMMANDS = {
+    "generate": "answer a prompt with a language model",
     "inspect": "list a model file's tensors and check them",
     "quantize": "write a model file in another format",
-    "compile": "save a JAX function as an artifact",
+    "compile": "save a JAX function or a language model as an artifact",
     "run": "call a function of an artifact",
     "bench": "time a matmul, beside llama.cpp if given",
     "tune": "find the fastest tilings for some shapes on this device",

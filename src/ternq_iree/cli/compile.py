@@ -1,4 +1,4 @@
-"""`ternq-iree compile`: save a JAX function as an artifact."""
+"""`ternq-iree compile`: save a JAX function, or a language model, as an artifact."""
 
 import argparse
 import re
@@ -10,16 +10,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from ternq_iree.artifacts.saving import save
 from ternq_iree.devices import TARGETS
 from ternq_iree.errors import TernqError
+from ternq_iree.files.gguf_types import parse_type_ids
 from ternq_iree.frontend.compiled import compile
 
 _DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "i32": "int32"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="FILE.py:FUNCTION", help="the file is run, and may load weights")
+    parser.add_argument("source", help="FILE.py:FUNCTION, whose file is run, or a model as `generate` takes it")
     parser.add_argument("-o", "--output", required=True, metavar="FOLDER")
     parser.add_argument(
         "--input",
@@ -28,6 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPE:DTYPE",
         help="once for each argument, as 4,768:f32. A name is a size that is chosen at run time, as in tokens,768:f32",
     )
+    parser.add_argument("--context", type=int, help="of a model, in tokens (4096)")
+    parser.add_argument("--type-id", action="append", default=[], metavar="FORMAT=ID", help="of a model, as dt3=200")
     parser.add_argument("--target", action="append", help=f"any of {', '.join(TARGETS)}; by default the best present")
     parser.add_argument("--arch", action="append", help="see `ternq-iree devices`; may be repeated")
     parser.add_argument("--triple", help="another system, as aarch64-linux-android or arm64-apple-macos")
@@ -36,11 +38,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     settings = {name: getattr(options, name) for name in ("target", "arch", "triple", "tuning")}
-    scope = jax.export.SymbolicScope()
-    examples = [_example(text, scope) for text in options.input]
-    if not examples:
-        raise TernqError("give each argument's shape and dtype, as --input 4,768:f32")
-    save(options.output, compile(_function(options.source), *examples, **settings))
+    if options.input or re.search(r"\.py(:|$)", options.source):
+        if not options.input:
+            raise TernqError("give each argument's shape and dtype, as --input 4,768:f32")
+        scope = jax.export.SymbolicScope()
+        examples = [_example(text, scope) for text in options.input]
+        compile(_function(options.source), *examples, **settings).save(options.output)
+    else:
+        from ternq_iree.llm import Model
+
+        settings |= {"context": options.context, "type_ids": parse_type_ids(options.type_id)}
+        Model.load(options.source, progress=print, **settings).save(options.output)
     print(f"wrote {options.output}")
 
 

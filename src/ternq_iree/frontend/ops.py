@@ -57,7 +57,7 @@ def take(w: QuantizedArray, ids: Any, dtype: Any = jnp.float32) -> Any:
     As in `jnp.take`, negative ids count from the end, and ids out of range give NaN.
     """
     _check_weight(w, "take", 2, "index the stack first")
-    ids, dtype = _checked_ids(ids, len(w)), _checked_float(dtype, "take's dtype")
+    ids, dtype = _checked_ids(ids, len(w)), checked_float(dtype, "take's dtype")
     shape = (*ids.shape, w.shape[1])
     if 0 in shape:
         return jnp.zeros(shape, dtype)
@@ -93,17 +93,17 @@ def _check_whole(w: QuantizedArray) -> None:
 
 def _checked_activations(x: Any, w: QuantizedArray, precision: str, result_dtype: Any) -> tuple[Any, np.dtype]:
     check_precision(precision)
-    x = _as_array(x, "x")
-    dtype = _checked_float(x.dtype, "x")
+    x = as_array(x, "x")
+    dtype = checked_float(x.dtype, "x")
     if x.ndim == 0 or x.shape[-1] != w.shape[-1]:
         raise TernqError(
             f"x needs K = {w.shape[-1]} as its last axis, to match weights [N, K] of shape {w.shape}, got {x.shape}; "
             "the product is x @ w.T"
         )
-    return x, dtype if result_dtype is None else _checked_float(result_dtype, "preferred_element_type")
+    return x, dtype if result_dtype is None else checked_float(result_dtype, "preferred_element_type")
 
 
-def _checked_float(dtype: Any, role: str) -> np.dtype:
+def checked_float(dtype: Any, role: str) -> np.dtype:
     for allowed in _FLOATS:
         if dtype is not None and allowed == dtype:
             return allowed
@@ -121,7 +121,7 @@ def _checked_ids(ids: Any, count: int) -> Any:
     return jnp.asarray(ids.astype(np.int32))
 
 
-def _as_array(value: Any, role: str) -> Any:
+def as_array(value: Any, role: str) -> Any:
     if isinstance(value, QuantizedArray):
         raise TernqError(f"{role} must be a dense array, got {value}; the activations come first, then the weights")
     try:

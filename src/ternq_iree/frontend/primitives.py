@@ -63,7 +63,7 @@ def bind(primitive: Primitive, weight: QuantizedArray, *operands: Any, **paramet
         return primitive.bind(*values, packing=Packing.of(weight), **parameters)
 
     if result_sharding := sharding.explicit_result_sharding(_name_of(primitive), weight, operands):
-        with jax.sharding.use_abstract_mesh(result_sharding.mesh):
+        with jax.sharding.use_abstract_mesh(result_sharding.mesh.abstract_mesh):
             return jax.sharding.auto_axes(apply, out_sharding=result_sharding)(*jax.tree.leaves(weight), *operands)
     return apply(weight._codes, weight._scales, *operands)
 

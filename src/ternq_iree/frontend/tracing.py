@@ -67,7 +67,7 @@ def _work(jaxpr: Any) -> float:
     total = 0.0
     for equation in jaxpr.eqns:
         name = equation.primitive.name
-        if name in ("while", "scan", "conv_general_dilated"):
+        if name in ("while", "scan", "conv_general_dilated", "ternq_attention"):
             return math.inf
         results = sum(math.prod(getattr(value.aval, "shape", ())) for value in equation.outvars)
         largest = max((math.prod(getattr(value.aval, "shape", ())) for value in equation.invars), default=0)

@@ -1,6 +1,7 @@
 """Buffers, control flow and the `hal.executable.source` around a kernel's body."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ _UNBOUNDED = 2**31 - 1  # the size declared for every binding: kernels bound the
 
 @dataclass(frozen=True)
 class Kernel:
-    """One dispatch. Its bindings are `inputs` buffers, then the result.
+    """One dispatch. Its bindings are `inputs` buffers, then `outputs` results.
 
     `tokens` is None where the count is known only at run time, and then arrives as the one push constant.
     """
@@ -29,6 +30,7 @@ class Kernel:
     body: Callable[["Builder"], None]
     threads: int = 1
     subgroup: int = 0  # the size that it needs, if it needs one
+    outputs: int = 1
 
 
 class Buffer:
@@ -111,6 +113,8 @@ class Builder:
 
     def __init__(self, kernel: Kernel, device: Device, layout: Any):
         self.device, self._kernel, self._layout = device, kernel, layout
+        self._bindings: Sequence[int] = range(kernel.inputs + kernel.outputs)
+        self._entry, self._allocations, self._allocated = ir.InsertionPoint.current.block, dict[Any, Any](), 0
         self.tokens: Index = kernel.tokens or Value(
             hal.InterfaceConstantLoadOp(I32.mlir, layout, _index_attribute(0)).result, I32
         )
@@ -120,6 +124,12 @@ class Builder:
             # Long grids continue along z. The surplus groups repeat the last one, which is harmless.
             y = minimum(z * device.max_groups[1] + y, rows - 1)
         self.group_x, self.group_y = x, y
+
+    def part(self, bindings: Sequence[int], group_x: Value, group_y: Value) -> "Builder":
+        """For a body that runs in some of the workgroups, on some of the bindings. Parts share their scratch memory."""
+        part = copy.copy(self)
+        part._bindings, part.group_x, part.group_y = [self._bindings[at] for at in bindings], group_x, group_y
+        return part
 
     @property
     def thread(self) -> Value:
@@ -135,8 +145,8 @@ class Builder:
         return _from_index(gpu.SubgroupIdOp().result)
 
     def bind(self, binding: int, element: Type = I32, lanes: int = 0) -> Buffer:
-        """A view of a binding; -1 is the result. SPIR-V gets wide accesses only if all of them have `lanes`."""
-        binding %= self._kernel.inputs + 1
+        """A view of a binding; -1 is the last result. SPIR-V gets wide accesses only if all of them have `lanes`."""
+        binding = self._bindings[binding]
         width = lanes if self.device.is_spirv else 0
         space = ir.Attribute.parse("#gpu.address_space<global>") if self.device.target in (CUDA, ROCM) else None
         type = ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], (element * width).mlir, memory_space=space)
@@ -158,7 +168,11 @@ class Builder:
         width = lanes if self.device.is_spirv else 0
         space = ir.Attribute.parse("#gpu.address_space<workgroup>")
         type = ir.MemRefType.get([count // max(width, 1)], (element * width).mlir, memory_space=space)
-        return self._buffer(memref.alloc(type, [], [], alignment=16), element, width)
+        self._allocated += 1
+        if (key := (self._allocated, type)) not in self._allocations:
+            with ir.InsertionPoint.at_block_begin(self._entry):
+                self._allocations[key] = memref.alloc(type, [], [], alignment=16)
+        return self._buffer(self._allocations[key], element, width)
 
     def _buffer(self, mlir: Any, element: Type, width: int) -> Buffer:
         kind = _CpuBuffer if self.device.is_cpu else _ScalarBuffer if self.device.is_spirv and not width else Buffer
@@ -219,9 +233,10 @@ def emit_executable(kernel: Kernel, device: Device, symbol: str) -> None:
     """Build the kernel at the insertion point. `flow.dispatch` calls it as `@symbol::@symbol`."""
     # Indirect bindings let IREE record the command buffer once, when the module is loaded.
     bindings = ['#hal.pipeline.binding<storage_buffer, "ReadOnly|Indirect">'] * kernel.inputs
+    bindings += ["#hal.pipeline.binding<storage_buffer, Indirect>"] * kernel.outputs
     layout = ir.Attribute.parse(
         f"#hal.pipeline.layout<constants = {int(kernel.tokens is None)}, "
-        f"bindings = [{', '.join(bindings)}, #hal.pipeline.binding<storage_buffer, Indirect>], flags = Indirect>"
+        f"bindings = [{', '.join(bindings)}], flags = Indirect>"
     )
     source = hal.ExecutableSourceOp(symbol, sym_visibility="private")
     with ir.InsertionPoint(source.regions[0].blocks.append()):

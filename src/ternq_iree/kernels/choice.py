@@ -76,10 +76,14 @@ def schedule_of(family: str, tiling: dict[str, int]) -> Schedule:
     return kind(**tiling)
 
 
+def tuning_key(problem: Matmul, device: Device) -> tuple[str, str, str, int, int, str]:
+    return device.target, device.arch, problem.format.name, problem.rows, problem.depth, problem.precision
+
+
 def _measured_entry(problem: Matmul, device: Device, tuning: Tuning, family: str | None) -> Entry | None:
     """The nearest measurement at or above this batch size, on the same side of INVARIANT_TOKENS."""
     small = problem.batch <= INVARIANT_TOKENS
-    key = (device.target, device.arch, problem.format.name, problem.rows, problem.depth, problem.precision)
+    key = tuning_key(problem, device)
     entries = [
         e for e in tuning.matching(key) if (e.tokens <= INVARIANT_TOKENS) == small and family in (None, e.family)
     ]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from ternq_iree.devices import Device
 from ternq_iree.kernels import floats
 from ternq_iree.kernels.builder import Buffer, Builder, Kernel, loop
-from ternq_iree.kernels.prepare import ACTIVATIONS, SIGNS, Preparation
+from ternq_iree.kernels.prepare import Preparation
 from ternq_iree.kernels.staging import CHUNK, Rows, Tables
 from ternq_iree.kernels.values import F32, I8, I32, Index, Value, constant, fma
 
@@ -16,10 +16,18 @@ def kernel(preparation: Preparation, device: Device) -> Kernel:
 
 def _emit(k: Builder, preparation: Preparation) -> None:
     staging, token = preparation.staging, k.group_y
-    x, result = floats.FloatInput(k, ACTIVATIONS, preparation.input), k.bind(-1)
+    x, result = preparation.source.reader(k, preparation.depth), k.bind(-1)
     span = max(preparation.rotation_block, staging.group)
     values = k.scratch(span, F32)
-    signs = k.bind(SIGNS, F32) if preparation.rotation else None
+    signs = preparation.signs(k) if preparation.rotation else None
+
+    def add_squares(chunk: Index, sums: list[Value]) -> list[Value]:
+        value = x(token, chunk * CHUNK, CHUNK)
+        return [fma(value, value, sums[0])]
+
+    normalized = preparation.normalizer(
+        k, lambda: loop(preparation.depth // CHUNK, add_squares, [constant(0, F32 * CHUNK)])[0].reduce("ADD")
+    )
 
     def each_chunk(body: Callable[[Index], None]) -> None:
         loop(span // CHUNK, lambda chunk, _: body(chunk * CHUNK))
@@ -29,7 +37,8 @@ def _emit(k: Builder, preparation: Preparation) -> None:
 
         def read(at: Index) -> None:
             position = first + at
-            value = x.load(row + (position if preparation.inverse else preparation.unrotated_position(position)), CHUNK)
+            source = position if preparation.inverse else preparation.unrotated_position(position)
+            value = normalized(x(token, source, CHUNK), source)
             values.store(at, value * signs.load(position, CHUNK) if signs and not preparation.inverse else value)
 
         def write(at: Index) -> None:

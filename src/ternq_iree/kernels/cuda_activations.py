@@ -49,7 +49,7 @@ class RawActivations:
 
     def __init__(self, problem: Matmul, columns: int):
         self._problem, self._columns = problem, columns
-        self._dtype = "f32" if problem.rotated else problem.input
+        self._dtype = "f32" if problem.prepared else problem.input
         self._quad_words = 4 if self._dtype == "f32" else 2
         self._row_words = problem.format.block // 4 * self._quad_words
         self._pitch = self._row_words + 4 * self._quad_words  # puts neighbouring tokens in other banks

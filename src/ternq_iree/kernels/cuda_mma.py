@@ -233,11 +233,11 @@ class CudaMma(_SplitDepth):
                 yield cls(tiles, warps, 4, stages, bulk, fused)._fitted(problem, device)
 
     def adapted(self, problem: Matmul) -> Self:
-        return dataclasses.replace(super().adapted(problem), fused=int(self.fused and not problem.rotated))
+        return dataclasses.replace(super().adapted(problem), fused=int(self.fused and not problem.prepared))
 
     def misfit(self, problem: Matmul, device: Device) -> str | None:
-        if self.fused and problem.rotated:
-            return "a rotation needs a dispatch of its own"
+        if self.fused and problem.prepared:
+            return "a rotation, a norm or a gate needs a dispatch of its own"
         return super().misfit(problem, device)
 
     def staging(self, problem: Matmul) -> Fragments | None:
@@ -291,7 +291,7 @@ class CudaMmaFloat(_SplitDepth):
             yield cls(tiles, warps, octets, stages, bulk)._fitted(problem, device)
 
     def staging(self, problem: Matmul) -> Floats | None:
-        return Floats(problem.depth, problem.group) if problem.rotated else None
+        return Floats(problem.depth, problem.group) if problem.prepared else None
 
     def activations(self, problem: Matmul) -> RawActivations:
         return RawActivations(problem, self._columns(problem))

@@ -34,6 +34,7 @@ class _Tiled(Schedule):
     blocks: int  # of K in a stage
     stages: int
 
+    row_axis: ClassVar = 1
     instruction: ClassVar[str]
     ring: ClassVar[type[LockstepRing]]
 

@@ -44,6 +44,13 @@ def widen(device: Device, bits: Value, dtype: str, finite: bool = False) -> Valu
     return (magnitude | (bits & 0x8000) << 16).bitcast(F32)
 
 
+def unpack_halves(device: Device, words: list[Value]) -> list[Value]:
+    """Two float16 from each word, where subnormals need not survive."""
+    if device.is_spirv:
+        return [lane for word in words for lane in operation("spirv.GL.UnpackHalf2x16", F32 * 2, word).lanes()]
+    return [widen(device, word >> shift, "f16") for word in words for shift in (0, 16)]
+
+
 def narrow(device: Device, value: Value, dtype: str) -> Value:
     """float32 to "f16" or "bf16" as int16, to nearest with ties to even."""
     if dtype == "f16" and device.converts_float16:

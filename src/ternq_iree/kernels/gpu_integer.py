@@ -65,11 +65,11 @@ class GpuDot(MatVec):
                 yield from (dataclasses.replace(schedule._fused(problem, device), ahead=ahead) for ahead in (0, 1))
 
     def adapted(self, problem: Matmul) -> Self:
-        return dataclasses.replace(super().adapted(problem), fused=int(self.fused and not problem.rotated))
+        return dataclasses.replace(super().adapted(problem), fused=int(self.fused and not problem.prepared))
 
     def misfit(self, problem: Matmul, device: Device) -> str | None:
-        if self.fused and (problem.rotated or self.threads % (problem.group // CHUNK)):
-            return "rounding in the kernel needs whole groups of threads, and no rotation"
+        if self.fused and (problem.prepared or self.threads % (problem.group // CHUNK)):
+            return "rounding in the kernel needs whole groups of threads, and no rotation, norm or gate"
         if self.fused and self.columns * problem.depth > 6 * CHUNK * self.threads:
             return "a thread would round more activations than its registers hold"
         return super().misfit(problem, device)

@@ -1,23 +1,22 @@
-"""Rotation and staging of activations on a GPU: one thread for each 16 neighbouring activations.
-
-Threads meet through shared memory, so the subgroup size does not matter, or through shuffles where it is always 32.
-"""
+"""Rotation and staging of activations on a GPU: one thread for each 16 neighbouring activations."""
 
 import functools
-from collections.abc import Callable
 
 from ternq_iree.devices import Device
 from ternq_iree.errors import TernqError
 from ternq_iree.kernels import floats, gpu_isa
-from ternq_iree.kernels.builder import Buffer, Builder, Kernel, barrier, when
+from ternq_iree.kernels.builder import Buffer, Builder, Kernel, barrier, loop, when
 from ternq_iree.kernels.decode import EACH_BYTE
-from ternq_iree.kernels.prepare import ACTIVATIONS, SIGNS, Preparation
+from ternq_iree.kernels.gpu_teams import Teams
+from ternq_iree.kernels.prepare import Preparation
 from ternq_iree.kernels.staging import CHUNK, BitPlanes, Columns, Fragments, Staging
-from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, from_lanes, maximum, minimum
+from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant, from_lanes, maximum, minimum, select
 
 
 def kernel(preparation: Preparation, device: Device) -> Kernel:
-    threads = _threads(preparation)
+    # A norm's workgroups each read the whole token, so they are large. Its sum's order depends on nothing else.
+    wanted = 64 if preparation.norm_eps is None else 1 << (preparation.depth // CHUNK - 1).bit_length()
+    threads = max(64, min(wanted, 256, device.max_threads), preparation.rotation_block // CHUNK)
     if threads > device.max_threads:
         raise TernqError(
             f"{device.arch} rotates blocks of at most {device.max_threads * CHUNK}, got {preparation.rotation_block}; "
@@ -26,24 +25,36 @@ def kernel(preparation: Preparation, device: Device) -> Kernel:
     return preparation.kernel(lambda k: _emit(k, preparation), ceil_div(preparation.depth // CHUNK, threads), threads)
 
 
-def _threads(preparation: Preparation) -> int:
-    return max(64, preparation.rotation_block // CHUNK)
-
-
 def _emit(k: Builder, preparation: Preparation) -> None:
     staging, token, chunks = preparation.staging, k.group_y, preparation.depth // CHUNK
-    chunk = k.group_x * _threads(preparation) + k.thread
+    chunk = k.group_x * k.threads + k.thread
     position, row = minimum(chunk, chunks - 1) * CHUNK, token * preparation.depth
-    x, result = floats.FloatInput(k, ACTIVATIONS, preparation.input), k.bind(-1, lanes=4)
+    x, result = preparation.source.reader(k, preparation.depth), k.bind(-1, lanes=4)
 
     def signed(values: list[Value]) -> list[Value]:
-        signs = k.bind(SIGNS, F32, lanes=4)
+        signs = preparation.signs(k)
         factors = [sign for quad in range(0, CHUNK, 4) for sign in signs.load(position + quad, 4).lanes()]
         return [value * factor for value, factor in zip(values, factors, strict=True)]
 
     unrotated = preparation.unrotated_position(position)
     source, target = (position, unrotated) if preparation.inverse else (unrotated, position)
-    values = [value for quad in range(0, CHUNK, 4) for value in x.load(row + source + quad).lanes()]
+    quads = [x(token, source + quad, 4) for quad in range(0, CHUNK, 4)]
+
+    def squares_of(vectors: list[Value], chunk: Value) -> Value:
+        return select(chunk < chunks, functools.reduce(Value.__add__, (v * v for v in vectors)).reduce("ADD"), 0.0)
+
+    def add_squares(step: Index, sums: list[Value]) -> list[Value]:
+        other = k.thread + step * k.threads
+        first = minimum(other, chunks - 1) * CHUNK
+        return [sums[0] + squares_of([x(token, first + quad, 4) for quad in range(0, CHUNK, 4)], other)]
+
+    def squares() -> Value:
+        steps = ceil_div(chunks, k.threads)
+        own = squares_of(quads, chunk) if steps == 1 else loop(steps, add_squares, [constant(0, F32)])[0]
+        return Teams(k, k.threads).combined("squares", Value.__add__, own)
+
+    normalized = preparation.normalizer(k, squares)
+    values = [value for i, quad in enumerate(quads) for value in normalized(quad, source + 4 * i).lanes()]
     if preparation.inverse:
         values = signed(_hadamard(k, preparation, values))
     elif preparation.rotation:
@@ -71,12 +82,12 @@ class Rounder:
 
     def __init__(self, k: Builder, staging: Staging):
         self._k, self._staging = k, staging
-        self._scratch = functools.cache(lambda role, lanes: k.scratch(k.threads * max(lanes, 1), lanes=lanes))
+        self._teams = Teams(k, staging.chunks)
 
     def round(self, values: list[Value]) -> tuple[list[Value], Value]:
         """The codes, in the low bytes of words, and the group's scale."""
         own_peak = functools.reduce(maximum, map(floats.magnitude_bits, values))
-        peak = self._combined("peaks", maximum, own_peak)
+        peak = self._teams.combined("peaks", maximum, own_peak)
         factor, scale = floats.int8_scaling(self._k.device, peak)
         return [floats.round_to_bytes(self._k.device, value * factor) for value in values], scale
 
@@ -84,7 +95,7 @@ class Rounder:
         staging, (codes, scale) = self._staging, self.round(values)
         assert isinstance(staging, Columns)
         own_sum = (functools.reduce(Value.__add__, codes) << 16).signed_shift(16)  # without MAGIC's bits
-        total = self._combined("sums", Value.__add__, own_sum)
+        total = self._teams.combined("sums", Value.__add__, own_sum)
         group, within = chunk // staging.chunks, chunk % staging.chunks
         packed = _packed(self._k, codes)
         if isinstance(staging, BitPlanes):
@@ -97,23 +108,8 @@ class Rounder:
 
     def _bit_plane(self, packed: Value, bit: Value) -> Value:
         """One bit of each of the group's codes: chunk p goes to digit p of each byte, as in the weights' layout."""
-        chunks = self._across_group("codes", packed)
+        chunks = self._teams.gathered("codes", packed)
         return functools.reduce(Value.__or__, ((chunk >> bit & EACH_BYTE) << p for p, chunk in enumerate(chunks)))
-
-    def _combined(self, role: str, combine: Callable[[Value, Value], Value], mine: Value) -> Value:
-        if not self._k.device.is_nvidia:
-            return functools.reduce(combine, self._across_group(role, mine))
-        for bit in range(self._staging.chunks.bit_length() - 1):
-            mine = combine(mine, gpu_isa.from_other_lane(self._k.device, mine, 1 << bit))
-        return mine
-
-    def _across_group(self, role: str, mine: Value) -> list[Value]:
-        """Each role has memory of its own, so that one's barrier also keeps another's reads and writes apart."""
-        thread, count, size = self._k.thread, self._staging.chunks, max(mine.type.lanes, 1)
-        shared = self._scratch(role, mine.type.lanes)
-        shared.store(thread * size, mine)
-        barrier()
-        return [shared.load((thread // count * count + i) * size, mine.type.lanes) for i in range(count)]
 
 
 def _packed(k: Builder, codes: list[Value]) -> Value:
@@ -125,7 +121,7 @@ def _hadamard(k: Builder, preparation: Preparation, values: list[Value]) -> list
     levels = preparation.rotation_block.bit_length() - 1
     values = _butterflies(values, range(min(levels, 4)))
     if levels > 4:
-        shared = k.scratch(_threads(preparation) * (CHUNK + 1), F32)
+        shared = k.scratch(k.threads * (CHUNK + 1), F32)
 
         def places(low_bit: int) -> list[Index]:
             """The 16 positions that differ in the four bits from `low_bit` on, padded to spread over the banks."""

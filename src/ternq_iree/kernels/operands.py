@@ -6,6 +6,7 @@ from ternq_iree.kernels.problem import Matmul
 from ternq_iree.kernels.values import F32, I16, Index, Value, as_value, minimum, select
 
 ACTIVATIONS, CODES, SCALES, IDS = range(4)
+RESIDUAL = IDS  # experts have none
 
 
 def checked_id(id: Value, count: int) -> tuple[Value, Value]:
@@ -22,6 +23,7 @@ class Operands:
         self._device, self._problem = k.device, problem
         self.slots = k.tokens * problem.picks
         self._result = k.bind(-1, F32 if problem.output == "f32" else I16)
+        self._residual = k.bind(RESIDUAL, F32) if problem.residual else None
         self._first_tile: Index = 0
         self._valid: Value | None = None
         if problem.experts:
@@ -59,17 +61,21 @@ class Operands:
         """Write `value`, whose lanes are neighbouring rows, leaving out whatever is past the end."""
         problem, lanes = self._problem, max(value.type.lanes, 1)
         value = self.checked(value)
-        if problem.output != "f32":
-            value = floats.narrow(self._device, value, problem.output)
         at, whole = slot * problem.rows + row, problem.rows - problem.rows % lanes
         with when(as_value(slot) < self.slots):
             if self._device.is_cpu or problem.rows % lanes == 0:
                 with when(row < whole):
-                    self._result.store(at, value)
+                    self._write(at, value)
                 if whole < problem.rows:
                     with when(row.equals(whole)):
-                        self._result.store(at, value.shuffle(range(problem.rows - whole)))
+                        self._write(at, value.shuffle(range(problem.rows - whole)))
             else:  # rows of results are not aligned for a GPU's vector store
                 for lane, scalar in enumerate(value.lanes()):
                     with when(row + lane < problem.rows):
-                        self._result.store(at + lane, scalar)
+                        self._write(at + lane, scalar)
+
+    def _write(self, at: Index, value: Value) -> None:
+        if self._residual:
+            value += self._residual.load(at, value.type.lanes)
+        output = self._problem.output
+        self._result.store(at, value if output == "f32" else floats.narrow(self._device, value, output))

@@ -1,29 +1,46 @@
-"""The dispatch before a matmul: it rotates activations if the weights ask for it, and stages them for the kernel."""
+"""The dispatch before a matmul: it normalizes and rotates activations as asked, and stages them for the kernel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from ternq_iree.errors import TernqError
-from ternq_iree.kernels.builder import Builder, Kernel
+from ternq_iree.kernels import elementary
+from ternq_iree.kernels.builder import Buffer, Builder, Kernel
+from ternq_iree.kernels.sources import Source
 from ternq_iree.kernels.staging import CHUNK, Staging
+from ternq_iree.kernels.values import F32, Index, Value
 from ternq_iree.rotation import Rotation
-
-ACTIVATIONS, SIGNS = range(2)
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """With a rotation, the second binding holds its signs as float32.
+    """After the source's bindings come a norm's gain and a rotation's signs, both as float32.
 
     `inverse` undoes the rotation, for decoded rows of weights: the transform first, then the signs.
     """
 
     tokens: int | None
-    input: str
+    source: Source
     staging: Staging
     rotation: Rotation | None = None
     inverse: bool = False
+    norm_eps: float | None = None
+
+    @property
+    def bindings(self) -> int:
+        return self.source.bindings + (self.norm_eps is not None) + bool(self.rotation)
+
+    def signs(self, k: Builder) -> Buffer:
+        return k.bind(self.bindings - 1, F32, lanes=4)
+
+    def normalizer(self, k: Builder, squares: Callable[[], Value]) -> Callable[[Value, Index], Value]:
+        """For activations and their position. `squares` sums the squares of the whole token."""
+        if self.norm_eps is None:
+            return lambda value, _: value
+        gain = k.bind(self.source.bindings, F32, lanes=4)
+        factor = elementary.inverse_root(squares() * (1 / self.depth) + self.norm_eps)
+        return lambda value, position: value * factor * gain.load(position, value.type.lanes)
 
     @property
     def depth(self) -> int:
@@ -47,5 +64,5 @@ class Preparation:
         if min(repeats, groups) > 1 and size % CHUNK:
             raise TernqError(f"grouped heads need a head size in multiples of {CHUNK}, got {size}")
         verb = "unrotate" if self.inverse else "rotate" if self.rotation else "stage"
-        name = f"{verb}_{self.staging.name}_{self.depth}"
-        return Kernel(name, 2 if self.rotation else 1, self.tokens, lambda tokens: (width, tokens), body, threads)
+        name = f"{self.source.name}{'norm_' * (self.norm_eps is not None)}{verb}_{self.staging.name}_{self.depth}"
+        return Kernel(name, self.bindings, self.tokens, lambda tokens: (width, tokens), body, threads)

@@ -28,10 +28,11 @@ class Matmul:
     precision: str = "int8"
     input: str = "f32"
     output: str = "f32"
-    rotated: bool = False
+    prepared: bool = False  # x is rotated, normalized or gated by the dispatch that stages it, which gives float32
     experts: int = 0
     picks: int = 1
     token_hint: int = 0  # the count to tile for, where `tokens` is None
+    residual: bool = False  # float32 of the result's shape is added to it
 
     @property
     def layout(self) -> Layout:
@@ -91,6 +92,7 @@ class Schedule(abc.ABC):
     # The fields that set the order of a token's float sums, and so may not vary up to INVARIANT_TOKENS.
     ordering_fields: ClassVar[tuple[str, ...]] = ()
     switches: ClassVar[tuple[str, ...]] = ()  # the fields that may be 0
+    row_axis: ClassVar[int] = 0  # of the grid
 
     @classmethod
     @abc.abstractmethod
@@ -162,7 +164,7 @@ class Schedule(abc.ABC):
     def kernel(self, problem: Matmul, device: Device) -> Kernel:
         return Kernel(
             f"{self.family.replace('-', '_')}_{problem.format.name}_{problem.rows}x{problem.depth}",
-            inputs=4 if problem.experts else 3,
+            inputs=4 if problem.experts or problem.residual else 3,
             tokens=problem.tokens,
             grid=lambda tokens: self.grid(problem, tokens * problem.picks),
             body=lambda k: self.emit(k, problem),

@@ -8,7 +8,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from ternq_iree.devices import Device
 from ternq_iree.kernels import cuda_isa, decode, floats
@@ -19,7 +19,19 @@ from ternq_iree.kernels.cuda_rings import LockstepRing
 from ternq_iree.kernels.gpu_rows import ThreadRows
 from ternq_iree.kernels.operands import ACTIVATIONS, Operands
 from ternq_iree.kernels.problem import Matmul
-from ternq_iree.kernels.values import F32, Index, Value, ceil_div, constant, fma, from_lanes, minimum, pick, select
+from ternq_iree.kernels.values import (
+    F32,
+    Index,
+    Value,
+    as_value,
+    ceil_div,
+    constant,
+    fma,
+    from_lanes,
+    minimum,
+    pick,
+    select,
+)
 from ternq_iree.layout import TILE_ROWS
 
 _THREADS = 128
@@ -67,7 +79,7 @@ class Transposed:
         """The workgroups along K."""
         return self.problem.blocks if device.is_cpu else ceil_div(self.problem.depth // 4, _THREADS)
 
-    def _grid(self, device: Device, slots: Index) -> tuple[Index, Index]:
+    def _grid(self, device: Device, slots: Index) -> tuple[int, Any]:
         return self._width(device) * self.splits, ceil_div(slots, self.columns)
 
     def _own_tiles(self, k: Builder) -> tuple[Index, Index]:
@@ -92,7 +104,7 @@ class Transposed:
         lanes, (first_tile, tiles) = k.device.vector_bits // 32, self._own_tiles(k)
         height = TILE_ROWS if is_cpu else 4
 
-        def add_rows(step: Index, sums: list[Value]) -> list[Value]:
+        def add_rows(step: Value, sums: list[Value]) -> list[Value]:
             row = step * height + first_tile * TILE_ROWS
             if is_cpu:
                 weights = decoded(VectorRows(k, problem, operands, [operands.tile(step)]))
@@ -145,7 +157,7 @@ class CudaTransposed(Transposed):
                 token = operands.token(k.group_y * self.columns + run // 2 % self.columns)
                 return (token * problem.tiles + minimum(tile, problem.tiles - 1)) * 8
 
-            with when(step < steps):
+            with when(as_value(step) < steps):
                 copy_rows(shared, ring.at(step), k.bind(ACTIVATIONS), source, 4 * self.columns, 8, k.thread, _THREADS)
             cuda_isa.commit_copies()
 

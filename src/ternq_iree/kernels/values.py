@@ -1,6 +1,7 @@
 """Typed SSA values with Python's operators. Integers are unsigned under `>>`, `//`, `%` and comparisons."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -130,6 +131,10 @@ class Value:
     def signed_above(self, other: "Operand") -> "Value":
         return self._compare(other, "sgt")
 
+    def above(self, other: "Operand") -> "Value":
+        """For floats. False if either is NaN."""
+        return Value(arith.cmpf(arith.CmpFPredicate.OGT, self.mlir, self._operand(other).mlir), BOOL * self.type.lanes)
+
     def signed_shift(self, bits: int) -> "Value":
         return self._binary(bits, arith.ShRSIOp)
 
@@ -170,7 +175,9 @@ class Value:
         """Floats are added in halves, since MLIR's own reduction would go lane by lane."""
         scalar, half = self.type * 0, self.type.lanes // 2
         if scalar.is_float and kind == "ADD":
-            return (self.shuffle(range(half)) + self.shuffle(range(half, 2 * half))).reduce(kind) if half else self[0]
+            if half <= 2:
+                return functools.reduce(Value.__add__, self.lanes())
+            return (self.shuffle(range(half)) + self.shuffle(range(half, 2 * half))).reduce(kind)
         return Value(vector.reduction(scalar.mlir, getattr(vector.CombiningKind, kind), self.mlir), scalar)
 
 

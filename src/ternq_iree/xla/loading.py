@@ -71,7 +71,7 @@ class _Table:
         jax.ffi.register_ffi_target(TARGET_NAME, capsule, platform="cpu" if target == CPU else "CUDA")
 
     def _set(self, name: str, pointed_at: Any) -> None:
-        self._words[abi.TABLE.offset(name) // 8] = ctypes.cast(pointed_at, ctypes.c_void_p).value
+        self._words[abi.TABLE.offset(name) // 8] = ctypes.cast(pointed_at, ctypes.c_void_p).value or 0
 
 
 _table = functools.cache(_Table)

@@ -1,0 +1,68 @@
+"""llama.cpp on a model file, through ctypes, with its own defaults: all layers on a GPU, and flash attention."""
+
+import ctypes
+from ctypes import POINTER, c_float, c_int32, c_void_p
+from pathlib import Path
+
+import numpy as np
+
+_QUIET = ctypes.CFUNCTYPE(None)(lambda: None)
+
+
+class _Parameters(ctypes.Structure):
+    """Larger than either parameter struct, whose fields change often. A context's first is its length."""
+
+    _fields_ = (("context", ctypes.c_uint32), ("rest", ctypes.c_uint32 * 255))
+
+
+class _Batch(ctypes.Structure):
+    _fields_ = (("count", c_int32), ("tokens", c_void_p), ("unused", c_void_p * 4), ("wanted", c_void_p))
+
+
+class LlamaCpp:
+    """`folder` holds its shared libraries. It aborts the process on input that it dislikes."""
+
+    def __init__(self, folder, path, context=512, threads=1, on_gpu=False):
+        self._library = ctypes.CDLL(str(next(Path(folder).glob("libllama.*"))), ctypes.RTLD_GLOBAL)
+        self._call("log_set", None, _QUIET, None)
+        if on_gpu:
+            cuda = ctypes.CDLL(str(next(Path(folder).glob("libggml-cuda.*"))))
+            cuda.ggml_backend_cuda_reg.restype = c_void_p
+            self._library.ggml_backend_register(c_void_p(cuda.ggml_backend_cuda_reg()))
+        self._call("backend_init", None)
+        model = self._handle("model_load_from_file", bytes(Path(path)), self._call("model_default_params", _Parameters))
+        parameters = self._call("context_default_params", _Parameters)
+        parameters.context = context
+        self._context, self._vocabulary = (
+            self._handle("init_from_model", model, parameters),
+            self._handle("model_get_vocab", model),
+        )
+        self._call("set_n_threads", None, self._context, threads, threads)
+
+    def forget(self):
+        self._call("memory_clear", None, self._handle("get_memory", self._context), False)
+
+    def feed(self, tokens, every=False):
+        """The logits of the last token, or of `every` one. They are valid until the next call."""
+        tokens, wanted = np.int32(tokens), np.ones(len(tokens), np.int8)
+        batch = _Batch(len(tokens), tokens.ctypes.data, wanted=wanted.ctypes.data if every else None)
+        if self._call("decode", c_int32, self._context, batch):
+            raise RuntimeError("llama_decode failed")
+        shape = len(tokens) if every else 1, self._call("vocab_n_tokens", c_int32, self._vocabulary)
+        return np.ctypeslib.as_array(self._call("get_logits", POINTER(c_float), self._context), shape)
+
+    def encode(self, text):
+        data = text.encode()
+        tokens = np.empty(len(data) + 8, np.int32)
+        arguments = data, len(data), c_void_p(tokens.ctypes.data), len(tokens), True, True
+        return tokens[: self._call("tokenize", c_int32, self._vocabulary, *arguments)].tolist()
+
+    def _call(self, name, result, *arguments):
+        function = getattr(self._library, f"llama_{name}")
+        function.restype = result
+        return function(*arguments)
+
+    def _handle(self, name, *arguments):
+        if not (address := self._call(name, c_void_p, *arguments)):
+            raise RuntimeError(f"llama_{name} failed")
+        return c_void_p(address)

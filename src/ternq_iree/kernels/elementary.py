@@ -1,0 +1,44 @@
+"""Elementary functions of float32, as polynomials: drivers' own differ, and some are poor for large arguments."""
+
+import math
+from collections.abc import Sequence
+
+from ternq_iree.devices import CUDA, Device
+from ternq_iree.kernels.floats import MAGIC, MAGIC_BITS
+from ternq_iree.kernels.values import F32, I32, Value, constant, fma, intrinsic, operation, select
+
+LOG2_E = math.log2(math.e)
+_LARGEST_EXPONENT = 125.0
+
+
+def exp2(device: Device, x: Value) -> Value:
+    """Within 2e-7 between 2**-125 and 2**125, and those bounds beyond. NaN stays."""
+    x = select(x.above(_LARGEST_EXPONENT), _LARGEST_EXPONENT, x)
+    if device.target == CUDA and not x.type.lanes:
+        return intrinsic("nvvm.ex2.approx.ftz.f32", F32, x)
+    x = select(constant(-_LARGEST_EXPONENT, x.type).above(x), -_LARGEST_EXPONENT, x)
+    whole = (x + MAGIC).bitcast(I32) - MAGIC_BITS
+    series = _polynomial(x - whole.to(F32), [math.log(2) ** n / math.factorial(n) for n in range(7)])
+    return series * (whole + 127 << 23).bitcast(F32)
+
+
+def sine_of_turns(phase: Value) -> Value:
+    """Of an int32 in which 2**32 is a whole turn, so that large angles wrap exactly."""
+    mirrored = select(phase + (1 << 30) >= 1 << 31, (1 << 31) - phase, phase)
+    angle = mirrored.to(F32) * (math.tau / 2**32)
+    return angle * _polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)])
+
+
+def inverse_root(x: Value) -> Value:
+    return operation("math.rsqrt", x.type, x)
+
+
+def larger(a: Value, b: Value) -> Value:
+    return select(a.above(b), a, b)
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = constant(coefficients[-1], x.type)
+    for coefficient in coefficients[-2::-1]:
+        total = fma(total, x, coefficient)
+    return total

@@ -1,0 +1,225 @@
+"""`tq.nn` against NumPy, with our kernels on every device present and as plain JAX, alone and fused."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from reference import error, gaussian, product, random_weights, same_bits
+from support import need
+
+import ternq_iree as tq
+from ternq_iree.array import with_rotation
+from ternq_iree.devices import TARGETS
+from ternq_iree.rotation import Rotation
+
+
+@pytest.fixture(params=[*TARGETS, "jit"])
+def compiler(request):
+    if request.param == "jit":
+        return jax.jit
+    need(request.param)
+    return lambda function, **options: tq.compile(function, target=request.param, **options)
+
+
+def dispatches(function):
+    return re.findall(r"flow\.dispatch @ternq\d+_(\w+)::", function.ir("kernels"))
+
+
+def test_rms_norm(compiler):
+    xs = [gaussian(3, 5, 48) * 100, gaussian(2, 5120) / 1000, gaussian(4, 1024).astype(jnp.bfloat16), np.zeros(16, "f")]
+    gains = [gaussian(x.shape[-1], seed=2) for x in xs]
+    *results, zeros = compiler(lambda xs: [tq.nn.rms_norm(*pair, 1e-5) for pair in zip(xs, gains, strict=True)])(xs)
+    for x, gain, y, bound in zip(xs, gains, results, (1e-6, 1e-6, 3e-3), strict=False):
+        assert y.dtype == x.dtype
+        assert error(y, reference.rms_norm(x, gain, 1e-5)) <= bound
+    assert not np.asarray(zeros).any()
+
+
+def test_rope(compiler):
+    few, positions = np.geomspace(1, 1e-4, 32), np.int32([0, 7, 65535])
+    x, y, z = (gaussian(3, 5, size) for size in (128, 64, 256))
+
+    def turned(x, y, z, start, positions):
+        return (
+            tq.nn.rope(x, start, 1e6),
+            tq.nn.rope(y, positions, few, interleaved=True, scale=1.25),
+            tq.nn.rope(z, start, few, scale=0.5),
+        )
+
+    expected = [
+        reference.rope(x, np.arange(40, 43), 1e6 ** (-np.arange(64) / 64)),
+        reference.rope(y, positions, few, 1.25, interleaved=True),
+        reference.rope(z, np.arange(40, 43), few, 0.5),
+    ]
+    for actual, wanted, bound in zip(
+        compiler(turned)(x, y, z, 40, positions), expected, (1e-6, 3e-5, 1e-6), strict=True
+    ):
+        assert error(actual, wanted) <= bound
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "key_heads", "size", "context"),
+    [(1, 8, 2, 128, 700), (8, 6, 2, 64, 300), (45, 4, 1, 128, 150), (3, 2, 2, 256, 70)],
+)
+def test_attention_with_a_cache(compiler, tokens, heads, key_heads, size, context):
+    gains, frequencies = gaussian(2, size) / 4 + 1, 1e4 ** (-np.arange(0, size, 2) / size)
+
+    def step(cache, q, k, v, position):
+        q, k = (tq.nn.rope(tq.nn.rms_norm(x, gain), position) for x, gain in zip((q, k), gains, strict=True))
+        cache = tq.nn.update_cache(cache, k, v, position)
+        return tq.nn.attention(q, cache, position), cache
+
+    function = compiler(step, donate_argnums=0)
+    q, k, v = (gaussian(tokens, count, size, seed=seed) for seed, count in enumerate((heads, key_heads, key_heads)))
+    for position in (0, 31, context - tokens):
+        before = gaussian(2, key_heads, context, size, seed=5).astype(np.float16)
+        before[:, :, position:] = np.nan
+        y, after = map(np.asarray, function(before.copy(), q, k, v, position))
+        places = np.arange(position, position + tokens)
+        turned = [
+            reference.rope(reference.rms_norm(x, g, 1e-6), places, frequencies)
+            for x, g in zip((q, k), gains, strict=True)
+        ]
+        assert error(after[0][:, places], turned[1].swapaxes(0, 1)) <= 3e-4
+        assert same_bits(after[1][:, places], v.swapaxes(0, 1).astype(np.float16))
+        assert same_bits(np.delete(after, places, 2), np.delete(before, places, 2))
+        assert error(y, reference.attention(turned[0], *after, position)) <= 1e-5
+
+
+def test_tokens_past_the_end_of_the_cache_are_left_out(compiler):
+    cache, x = np.zeros((2, 2, 5, 64), np.float16), gaussian(4, 2, 64)
+    after = np.asarray(compiler(tq.nn.update_cache)(cache, x, x, 3))
+    assert same_bits(after[:, :, 3:], np.float16([x[:2].swapaxes(0, 1)] * 2))
+    assert not after[:, :, :3].any()
+    assert not cache.any()
+
+
+def test_attention_gives_a_token_the_same_bits_alone_and_ignores_later_ones(target):
+    cache, q = gaussian(2, 2, 200, 128).astype(np.float16) * 3, gaussian(8, 8, 128, seed=2)
+    cache[:, :, 131] = np.nan
+    function = tq.compile(lambda q, cache, position: tq.nn.attention(q, cache, position, scale=0.3), target=target)
+    together = np.asarray(function(q, cache, 124))
+    assert error(together[:7], reference.attention(q[:7], *cache, 124, 0.3)) <= 1e-5
+    assert np.isnan(together[7]).all()
+    assert all(same_bits(function(q[t : t + 1], cache, 124 + t)[0], together[t]) for t in range(7))
+
+
+def test_top_k_and_argmax(compiler):
+    long, short = (
+        np.round(gaussian(2, 20_001) * 8),
+        np.float32([[-0.0, 0, -np.inf, -1, np.inf], [1, -np.nan, 3, 3, np.nan]]),
+    )
+    function = compiler(lambda a, b: (tq.nn.top_k(a, 200), tq.nn.top_k(b, 5), tq.nn.argmax(a[1]), tq.nn.argmax(b)))
+    (values, ids), (few, order), best, bests = function(long, short)
+    assert same_bits(ids, np.int32(np.argsort(-long, kind="stable")[:, :200]))
+    assert same_bits(values, np.sort(long)[:, :-201:-1])
+    assert np.asarray(order).tolist() == [[4, 0, 1, 3, 2], [1, 4, 2, 3, 0]]
+    np.testing.assert_array_equal(few, np.take_along_axis(short, np.asarray(order), 1))
+    assert (int(best), np.asarray(bests).tolist()) == (long[1].argmax(), [4, 1])
+
+
+ACTIVATIONS = {
+    "silu": (jax.nn.silu, lambda x: x / (1 + np.exp(-x))),
+    "relu2": (lambda x: jnp.square(jax.nn.relu(x)), lambda x: np.maximum(x, 0) ** 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "activation", "rotated"), [(1, "silu", False), (7, "relu2", True), (70, "silu", False)]
+)
+def test_a_feed_forward_block_is_four_dispatches_on_a_gpu(target, tokens, activation, rotated):
+    shapes = [(384, 256), (384, 256), (256, 384)]
+    weights = [random_weights("pq2_0", shape, seed)[0] for seed, shape in enumerate(shapes)]
+    if rotated:
+        weights = [with_rotation(w, Rotation(128, np.int8(np.sign(gaussian(w.shape[1]))).tobytes())) for w in weights]
+    gains, x = (gaussian(256) / 16, gaussian(384)), gaussian(1, tokens, 256, seed=3)
+
+    def block(x, matmul, norm, activate, weights):
+        h = norm(x, gains[0], 1e-6)
+        inner = activate(matmul(h, weights[0])) * matmul(h, weights[1])
+        return x * 8 + matmul(norm(inner, gains[1], 1e-6) if rotated else inner, weights[2])
+
+    ours, theirs = ACTIVATIONS[activation]
+    expected = block(x, lambda x, w: x @ w.T, reference.rms_norm, theirs, list(map(np.float64, weights)))
+    for precision, bound in (("exact", 1e-5), ("int8", 3e-2)):  # three roundings
+        matmul = jax.tree_util.Partial(tq.matmul, precision=precision)
+        function = tq.compile(lambda x, matmul=matmul: block(x, matmul, tq.nn.rms_norm, ours, weights), target=target)
+        assert error(function(x), expected) <= bound
+        assert len(dispatches(function)) == (5 if target == "llvm-cpu" else 4)
+    assert "stablehlo.add" not in function.ir("kernels")
+
+
+@pytest.mark.parametrize("tokens", [2, 130])
+def test_merged_matmuls_and_residuals_round_as_they_do_alone(target, tokens):
+    weights, dense = zip(*(random_weights("q1_0", (rows, 256), rows) for rows in (300, 37, 64, 21)), strict=True)
+    x, residual = gaussian(tokens, 256), gaussian(tokens, 21)
+    function = tq.compile(
+        lambda x, r: [*(tq.matmul(x, w) for w in weights[:3]), r + tq.matmul(x, weights[3])], target=target
+    )
+    for y, values, step, added in zip(
+        function(x, residual), dense, function.explain(), (0, 0, 0, residual), strict=True
+    ):
+        assert error(y, product(x, values, step.kernel, "q1_0") + added) <= 1e-5
+    assert any(name.endswith("300x256_and_37_64") for name in dispatches(function)) == (target != "llvm-cpu")
+
+
+def test_a_symbolic_count_of_tokens(target):
+    gain, cache = gaussian(64), np.zeros((2, 1, 40, 64), np.float16)
+
+    def step(x, cache):
+        x = tq.nn.rope(tq.nn.rms_norm(x, gain), 2)
+        y = tq.nn.attention(x, tq.nn.update_cache(cache, x[:, :1], x[:, 1:], 2), 2)
+        return y, tq.nn.top_k(y, 3)[0]
+
+    function = tq.compile(
+        step, jax.ShapeDtypeStruct(jax.export.symbolic_shape("t, 2, 64"), np.float32), cache, target=target
+    )
+    for x in (gaussian(1, 2, 64), gaussian(35, 2, 64)):
+        for actual, expected in zip(function(x, cache), step(x, cache), strict=True):
+            assert error(actual, np.float64(expected)) <= 1e-3
+
+
+def test_gradients_and_vmap_outside_compile():
+    x, gain, direction = gaussian(2, 3, 2, 64), gaussian(64), gaussian(2, 3, 2, 64, seed=4)
+
+    def loss(x):
+        q = tq.nn.rope(tq.nn.rms_norm(x, gain), 0)
+        return tq.nn.attention(q, gaussian(2, 1, 3, 64).astype(np.float16), 0).sum()
+
+    def expected_loss(x):
+        q = reference.rope(reference.rms_norm(x, gain, 1e-6), np.arange(3), 1e4 ** (-np.arange(32) / 32))
+        return reference.attention(q, *gaussian(2, 1, 3, 64).astype(np.float16), 0).sum()
+
+    slopes = [
+        (expected_loss(a + 1e-6 * d) - expected_loss(a - 1e-6 * d)) / 2e-6
+        for a, d in zip(np.float64(x), direction, strict=True)
+    ]
+    assert error((jax.jit(jax.vmap(jax.grad(loss)))(x) * direction).sum((1, 2, 3)), np.array(slopes)) <= 1e-4
+
+
+HEADS, CACHE = gaussian(1, 3, 64), np.zeros((2, 2, 8, 64), np.float16)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: tq.nn.rms_norm(gaussian(2, 24), gaussian(24)), "multiple of 16"),
+        (lambda: tq.nn.rms_norm(HEADS, gaussian(32)), r"gain\[K\]"),
+        (lambda: tq.nn.rope(gaussian(1, 1, 96), 0), "a size in"),
+        (lambda: tq.nn.rope(HEADS, 0.5), "integers"),
+        (lambda: tq.nn.rope(HEADS, [0, 1]), "each of 1 tokens"),
+        (lambda: tq.nn.rope(HEADS, 0, -1), "positive base"),
+        (lambda: jax.jit(lambda base: tq.nn.rope(HEADS, 0, base))(1e4), "not traced"),
+        (lambda: tq.nn.attention(HEADS, CACHE, 0), "3 query heads cannot share 2"),
+        (lambda: tq.nn.attention(HEADS, np.float32(CACHE), 0), "a cache is float16"),
+        (lambda: tq.nn.update_cache(CACHE, HEADS, HEADS, 0), "a cache of 2 heads"),
+        (lambda: tq.nn.update_cache(CACHE, HEADS[:, :2], HEADS[:, :2], -1), "from 0 on"),
+        (lambda: tq.nn.top_k(HEADS, 65), "from 1 to 64"),
+    ],
+)
+def test_bad_input(call, cause):
+    with pytest.raises(tq.TernqError, match=cause):
+        call()
