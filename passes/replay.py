@@ -18,6 +18,7 @@ from ternq_iree.runtime.program import RECORD_SUFFIX
 
 _MAX_CONCURRENT = 32  # IREE's CUDA graphs fail with more nodes between two barriers
 _ALLOCATE, _FREE, _EXECUTE = (f"hal.device.queue.{name}" for name in ("alloca", "dealloca", "execute.indirect"))
+_COPY = "hal.device.queue.copy"  # of a result that the function also reads, into the caller's buffer
 _WAITS = ("util.status.check_ok", "hal.fence.await", _FREE, "hal.device.queue.barrier", "hal.fence.join")
 _HARMLESS = (
     *("arith.constant", "util.null", "util.global.load", "util.optimization_barrier", "util.return"),
@@ -48,11 +49,15 @@ def _limit_concurrency(create: Any) -> None:
             pending = 0
         elif op.name in _COMMANDS:
             if pending == _MAX_CONCURRENT:
-                stages = "Dispatch|Transfer|CommandRetire", "CommandIssue|Dispatch|Transfer"
                 with ir.InsertionPoint(op), op.location:
-                    hal.CommandBufferExecutionBarrierOp(create.result, *map(_stage_mask, stages), _i(64, 0))
+                    _barrier(create.result)
                 pending = 0
             pending += 1
+
+
+def _barrier(commands: Any) -> None:
+    stages = "Dispatch|Transfer|CommandRetire", "CommandIssue|Dispatch|Transfer"
+    hal.CommandBufferExecutionBarrierOp(commands, *map(_stage_mask, stages), _i(64, 0))
 
 
 def _stage_mask(names: str) -> Any:
@@ -87,12 +92,12 @@ def _recorder_of(execute: Any, recorders: dict[str, Any]) -> Any:
 def _is_straight_line(function: Any, recorders: dict[str, Any]) -> bool:
     blocks = function.regions[0].blocks
     body = [op.operation for op in blocks[0].operations]
-    if len(blocks) > 1 or any(op.name not in (*_HARMLESS, *_WAITS, _ALLOCATE, _EXECUTE) for op in body):
+    if len(blocks) > 1 or any(op.name not in (*_HARMLESS, *_WAITS, _ALLOCATE, _EXECUTE, _COPY) for op in body):
         return False
     executions = [op for op in body if op.name == _EXECUTE]
     returned = [op.operands[0] for op in body if op.name == "hal.buffer_view.create"]
     return (
-        bool(executions)
+        next((op.name for op in body if op.name in (_EXECUTE, _COPY)), None) == _EXECUTE
         and all(_recorder_of(op, recorders) is not None for op in executions)
         and all(isinstance(b, ir.BlockArgument) or producer(b, "hal.buffer_view.buffer") is not None for b in returned)
     )
@@ -122,7 +127,7 @@ def _keep_scratch(function: Any) -> None:
 
 
 def _wait_for_each_execution(function: Any) -> None:
-    for execute in ops_named(function, _EXECUTE):
+    for execute in ops_named(function, _EXECUTE, _COPY):
         with ir.InsertionPoint(execute), execute.location:
             execute.operands[2] = util.NullOp(ir.Type.parse("!hal.fence")).result
         with ir.InsertionPoint.after(execute), execute.location:
@@ -135,10 +140,14 @@ def _add_recording(function: Any, recorders: dict[str, Any]) -> None:
     with ir.InsertionPoint.after(function):
         recording = function.clone().operation
     commands = None
-    for execute in ops_named(recording, _EXECUTE):
-        with ir.InsertionPoint(execute):
-            commands = _inline_commands(_recorder_of(execute, recorders), execute.opview, commands)
-        execute.erase()
+    for op in ops_named(recording, _EXECUTE, _COPY):
+        with ir.InsertionPoint(op), op.location:
+            if op.name == _EXECUTE:
+                commands = _inline_commands(_recorder_of(op, recorders), op.opview, commands)
+            else:
+                hal.CommandBufferCopyBufferOp(commands, *list(op.operands)[-5:], _i(64, 0))
+                _barrier(commands)
+        op.erase()
     assert commands is not None
     block = recording.regions[0].blocks[0]
     with ir.InsertionPoint(old_return := block.operations[-1]), recording.location:

@@ -187,6 +187,15 @@ def test_copies_follow_their_buffers_from_call_to_call(target):
         assert same_bits(same, X + step)
 
 
+def test_a_result_that_the_function_also_reads_is_replayed(target):
+    function = tq.compile(lambda x: (y := exact(x), exact(y)), target=target)
+    for step in range(5):
+        first, second = map(np.asarray, function(X + step))
+        assert error(first, (X + step) @ as_float64(DENSE.T)) <= 1e-5
+        assert error(second, first @ as_float64(DENSE.T)) <= 1e-5
+    assert function._latest.program._record is not None
+
+
 def test_more_independent_dispatches_than_a_cuda_graph_takes_at_once(target):
     function = tq.compile(lambda xs: [tq.matmul(x, W) for x in xs], target=target)
     xs = function.device_put([X * scale for scale in range(1, 41)])

@@ -1,0 +1,95 @@
+"""Tokens a second for a whole model, beside llama.cpp on the same file: `python benchmarks/generation.py model.gguf`.
+
+Prefill is a prompt of random tokens, up to the first chosen token. Generation is the 128 tokens after it, chosen and
+turned into text by `Model.stream`; llama.cpp's side takes the largest logit. Each figure is the median of the rounds,
+in which the two take turns.
+"""
+
+import argparse
+import os
+import statistics
+import time
+from collections import defaultdict
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+import numpy as np
+from llama_cpp import LlamaCpp
+
+from ternq_iree.bench.timing import median_seconds
+from ternq_iree.bench.workload import relative_error
+from ternq_iree.llm import Model
+from ternq_iree.runtime.backends import backend_for, usable_cores
+
+GENERATED = 128
+
+
+def time_ours(model, prompt):
+    stream, start = model.stream(prompt, max_tokens=GENERATED + 1, seed=0), time.perf_counter()
+    times = [time.perf_counter() for _ in stream]
+    assert len(times) > 0.9 * GENERATED, "the model stopped early"  # a few tokens are no whole character
+    return len(prompt) / (times[0] - start), GENERATED / (time.perf_counter() - times[0])
+
+
+def time_peer(peer, prompt):
+    peer.forget()
+    start, token = time.perf_counter(), peer.feed(prompt).argmax()
+    first = time.perf_counter()
+    for _ in range(GENERATED):
+        token = peer.feed([token]).argmax()
+    return len(prompt) / (first - start), GENERATED / (time.perf_counter() - first)
+
+
+def pass_milliseconds(model, name, arguments):
+    """The device's time for one of the model's functions, with calls queued."""
+    function = model._function(name)
+    arguments, held = (
+        function.device_put(arguments),
+        [function.device_put([np.zeros(model._sizes.cache, "e")] * model._sizes.layers)],
+    )
+
+    def submit():
+        results = function(*arguments, held[0])
+        held[0] = results if name.startswith("prefill") else results[-1]
+
+    return 1e3 * median_seconds(submit, backend_for(function.target).wait, 2)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--target")
+    parser.add_argument("--tuning")
+    parser.add_argument("--llama-cpp", metavar="FOLDER", help="of its shared libraries; a GPU is met with CUDA")
+    parser.add_argument("--prompts", type=int, nargs="+", default=[512], help="their lengths")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    context = max(4096, max(options.prompts) + 2 * GENERATED)
+    model = Model.load(options.model, target=options.target, context=context, tuning=options.tuning)
+    tokens = np.random.default_rng(0).integers(300, model._sizes.vocabulary - 1, context)
+    logits, target = model.logits(tokens[:8]), model._function("score8").target
+    runners = {"ternq_iree": lambda prompt: time_ours(model, prompt)}
+    if options.llama_cpp:
+        peer = LlamaCpp(options.llama_cpp, options.model, context, usable_cores(), target != "llvm-cpu")
+        print(f"logits differ from llama.cpp's by {(error := relative_error(logits, peer.feed(tokens[:8], True))):.3f}")
+        assert error < 0.06
+        runners["llama.cpp"] = lambda prompt: time_peer(peer, prompt)
+    for length in options.prompts:
+        rates = defaultdict(list)
+        for name in ["ternq_iree", *runners][: 3 if target != "llvm-cpu" else 1]:  # compiles, and records graphs
+            runners[name](tokens[:length])
+        for _ in range(options.rounds):
+            for name, run in runners.items():
+                rates[name].append(run(tokens[:length]))
+        for name, pairs in rates.items():
+            prefill, generation = map(statistics.median, zip(*pairs, strict=True))
+            print(f"{name}, prompt of {length}: prefill {prefill:.1f} tokens/s, generation {generation:.1f} tokens/s")
+    position, state = np.int32(options.prompts[0]), np.zeros((4, 16), np.int32)
+    state[1] = position
+    one = pass_milliseconds(model, "decode", (state, np.float32([1, 40, 1])))
+    eight = pass_milliseconds(model, "score8", (np.int32(tokens[:8]), position))
+    print(f"at position {position}: a decode step {one:.3f} ms, a pass of 8 tokens {eight:.3f} ms ({eight / one:.2f}x)")
+
+
+if __name__ == "__main__":
+    main()

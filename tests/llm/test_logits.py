@@ -1,0 +1,88 @@
+"""Whole models against llama.cpp's and transformers' recorded logits, and against a float64 decoder."""
+
+import functools
+
+import numpy as np
+import pytest
+from llm.made_up import decoder_logits, write_model
+from reference import LOW_BIT, error
+from support import DATA
+
+import ternq_iree as tq
+from ternq_iree.llm import Model
+
+MODELS = DATA / "models"
+LLAMA_CPP_BOUND = 0.06  # see the data's README
+
+
+@functools.cache
+def model_of(name, target, **options):
+    return Model.load(MODELS / name, target=target, context=128, **options)
+
+
+@pytest.mark.parametrize("path", sorted(MODELS.glob("*.gguf")), ids=lambda path: path.stem)
+def test_logits_match_llama_cpps(path, target):
+    recorded = np.load(path.with_suffix(".logits.npz"))
+    assert error(model_of(path.name, target).logits(recorded["tokens"]), recorded["logits"]) <= LLAMA_CPP_BOUND
+
+
+def test_decoding_agrees_with_prefill_and_is_replayed(target):
+    model, recorded = model_of("qwen3-random-Q1_0.gguf", target), np.load(MODELS / "qwen3-random-Q1_0.logits.npz")
+    tokens = recorded["tokens"]
+    with model._sequence() as sequence:
+        one_by_one = np.stack([sequence.step(token) for token in tokens])
+    with model._sequence() as sequence:
+        sequence.feed(tokens[:33])
+        after_prefill = np.stack([sequence.step(token) for token in tokens[33:]])
+    assert error(one_by_one, recorded["logits"]) <= LLAMA_CPP_BOUND
+    # Larger batches sum in another order, which moves a few activations to the next int8 step.
+    assert error(one_by_one, model.logits(tokens)) <= 0.02
+    assert error(after_prefill, one_by_one[33:]) <= 0.02
+    assert np.array_equal(one_by_one[:8], model.logits(tokens[:8]))
+    assert model._function("decode")._latest.program._record is not None
+
+
+def test_a_bitnet_folder_matches_transformers():
+    recorded = np.load(MODELS / "bitnet-random.logits.npz")
+    exact, rounded = (
+        model_of("bitnet-random", None, precision=p).logits(recorded["tokens"]) for p in ("exact", "int8")
+    )
+    assert error(exact, recorded["logits"]) <= 1e-3  # the cache is float16
+    assert error(rounded, recorded["logits"]) <= error(recorded["rounded_logits"], recorded["logits"])
+
+
+@pytest.mark.parametrize("name", LOW_BIT)
+def test_each_format_in_each_architecture_rotated_or_not(name, tmp_path):
+    number, tokens = LOW_BIT.index(name), np.arange(8) * 7
+    architecture = ("qwen3", "llama", "bitnet-b1.58")[number % 3]
+    path, dense = write_model(tmp_path / "model.gguf", architecture, name, rotated=number % 2 == 1)
+    expected = decoder_logits(architecture, dense, tokens)
+    for precision, bound in (("exact", 1e-3), ("int8", 0.05)):
+        model = Model.load(path, precision=precision, type_ids={"dt3": 200})
+        assert error(model.logits(tokens), expected) <= bound
+
+
+@pytest.mark.parametrize("target", ["metal-spirv", "rocm", "cuda"])
+def test_it_compiles_for_other_gpus(target):
+    arch = {"metal-spirv": "apple-m", "rocm": "gfx1100", "cuda": "sm_90"}[target]
+    model = model_of("qwen3-random-Q1_0.gguf", target, arch=arch)
+    for name in ("decode", "prefill512"):
+        assert len(model._function(name).explain()) >= 10
+
+
+@pytest.mark.parametrize(
+    ("architecture", "change", "cause"),
+    [
+        ("qwen35", {}, "'qwen35' is not supported; Model runs qwen3, llama, bitnet-b1.58"),
+        ("bitnet", {}, "'bitnet' is not supported"),
+        ("llama", {"blk.0.attn_q.bias": np.zeros(256, "f")}, "no tensor 'blk.0.attn_q.bias'"),
+        ("llama", {"llama.feed_forward_length": 512}, r"ffn_gate.weight is \[256, 256\].*\[512, 256\]"),
+        ("llama", {"llama.block_count": 10**9}, "layers of llama need more"),
+        ("llama", {"llama.attention.head_count": [2, 2]}, "head_count must be one positive int"),
+        ("llama", {"llama.rope.scaling.type": "longrope", "llama.rope.scaling.factor": 2.0}, "'longrope'"),
+    ],
+)
+def test_other_models_are_refused_by_name(architecture, change, cause, tmp_path):
+    path, _ = write_model(tmp_path / "model.gguf", architecture, "q1_0", changes=change)
+    with pytest.raises(tq.TernqError, match=cause):
+        Model.load(path)
