@@ -38,14 +38,14 @@ def quantize(x: Any, group: int) -> Any:
     return create(QUANTIZE, Int8Type(x.type, group).mlir, [x])
 
 
-def matmul(x: Any, weight: Any, precision: str, element: Any) -> Any:
+def matmul(x: Any, weight: Any, precision: str, element: Any, group_size: int | None = None) -> Any:
     result = tensor_type((shape_of(activations_type(x))[0], WeightType.of(weight).shape[-2]), element)
-    return create(MATMUL, result, [x, weight], precision=precision)
+    return create(MATMUL, result, [x, weight], precision=precision, group_size=group_size)
 
 
-def expert_matmul(x: Any, weight: Any, ids: Any, precision: str, element: Any) -> Any:
+def expert_matmul(x: Any, weight: Any, ids: Any, precision: str, element: Any, group_size: int | None = None) -> Any:
     result = tensor_type((*shape_of(ids.type), WeightType.of(weight).shape[-2]), element)
-    return create(EXPERT_MATMUL, result, [x, weight, ids], precision=precision)
+    return create(EXPERT_MATMUL, result, [x, weight, ids], precision=precision, group_size=group_size)
 
 
 def transposed_matmul(dy: Any, weight: Any, ids: Sequence[Any], precision: str) -> Any:

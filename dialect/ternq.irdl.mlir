@@ -57,7 +57,7 @@ irdl.dialect @ternq {
     irdl.results(rounded: %rounded)
   }
 
-  // x[M, K] @ weight[N, K].T, plus any residual[M, N].
+  // x[M, K] @ weight[N, K].T, plus any residual[M, N]. An optional `group_size` asks for finer rounding.
   irdl.operation @matmul {
     %dense = irdl.base "!builtin.tensor"
     %rounded = irdl.base @ternq::@int8

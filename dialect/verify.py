@@ -15,7 +15,7 @@ from ternq_iree.errors import TernqError
 from ternq_iree.kernels.decode import group_size
 from ternq_iree.kernels.sources import ACTIVATIONS
 from ternq_iree.layout import TILE_ROWS, layout_of
-from ternq_iree.limits import HEAD_SIZES, MOST_TOP_K, NORM_MULTIPLE, PAIRS_MULTIPLE
+from ternq_iree.limits import GROUP_SIZES, HEAD_SIZES, MOST_TOP_K, NORM_MULTIPLE, PAIRS_MULTIPLE
 
 _FLOATS = ("f32", "f16", "bf16")
 _OWN_FILE = re.compile(r"[/\\](ternq_iree|jax)[/\\]")
@@ -103,10 +103,20 @@ def _product(op: Any) -> None:
     weight, (tokens, depth) = _weight(op.operands[1], 2 + has_experts), _matrix(activations_type(x))
     _require(depth == weight.shape[-1], f"x must have the weights' K = {weight.shape[-1]}", depth)
     if rounded := Int8Type.of(x):
-        group, precision = group_size(weight.format), op.attributes["precision"].value
+        groups, precision = (
+            sorted({group_size(weight.format, most) for most in GROUP_SIZES}),
+            op.attributes["precision"].value,
+        )
         _require(ops.producer(x, ops.QUANTIZE) is not None, "rounded activations must come from ternq.quantize", x.type)
         _require(precision == "int8", 'rounded activations need precision "int8"', precision)
-        _require(rounded.group == group, f"{weight.format.name} needs activations in groups of {group}", rounded.group)
+        _require(
+            rounded.group in groups,
+            f"{weight.format.name} needs activations in groups of {' or '.join(map(str, groups))}",
+            rounded.group,
+        )
+    if "group_size" in op.attributes:
+        asked = getattr(op.attributes["group_size"], "value", None)
+        _require(asked in GROUP_SIZES, f"group_size must be one of {GROUP_SIZES}", op.attributes["group_size"])
     slots: tuple[int | None, ...] = (tokens,)
     if has_experts:
         slots = (tokens, op.operands[2].type.shape[-1] if op.operands[2].type.rank else 1)

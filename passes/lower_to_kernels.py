@@ -20,7 +20,7 @@ from ternq_iree.passes import lower_nn
 from ternq_iree.passes.dispatching import Dispatcher
 from ternq_iree.passes.lower_activations import JOIN, ActivationLowering
 from ternq_iree.passes.rewriting import apply_patterns, ops_named
-from ternq_iree.passes.select_kernels import group_of, problem_of, unrounded
+from ternq_iree.passes.select_kernels import group_of, plain_norm, problem_of, unrounded
 
 
 def run(module: Any, options: Options) -> None:
@@ -62,6 +62,9 @@ class _WeightLowering:
         as_it_is = staging is None or (isinstance(staging, Floats) and problem.input == "f32" and not problem.prepared)
         operands = [x if staging is None or as_it_is else self._activations.staged(x, staging)]
         operands += [leaf for member in members for leaf in member.operands[1].owner.operands] + list(op.operands)[2:]
+        if schedule.normalizes(problem):
+            operands[0], gain = plain_norm(x).operands
+            operands.append(gain)
         results = self._dispatch.many(Products(problems, schedule), operands, [m.result.type for m in members], x)
         self._merged.update(zip((member.result for member in members[1:]), results[1:], strict=True))
         return results[0]

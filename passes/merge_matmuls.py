@@ -14,7 +14,7 @@ from ternq_iree.dialect.types import attribute_of
 from ternq_iree.kernels.choice import tuning_key
 from ternq_iree.options import Options
 from ternq_iree.passes.rewriting import ops_named
-from ternq_iree.passes.select_kernels import GROUP, problem_of
+from ternq_iree.passes.select_kernels import MERGED, problem_of
 from ternq_iree.tuning import shipped_tuning
 
 _MOST = 3  # Vulkan guarantees few bindings, and each member adds its code
@@ -37,7 +37,7 @@ def run(module: Any, options: Options) -> None:
                 op.move_after(group[-1])
                 group.append(op)
         for op in group if len(group) > 1 else ():
-            op.attributes[GROUP] = attribute_of(number)
+            op.attributes[MERGED] = attribute_of(number)
 
 
 def _bring_before(value: Any, place: Any) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import Int8Type, WeightType
 from ternq_iree.kernels.decode import group_size
+from ternq_iree.limits import DEFAULT_GROUP
 from ternq_iree.options import Options
 from ternq_iree.passes.rewriting import after_definition, ops_named
 
@@ -15,7 +16,7 @@ def run(module: Any, options: Options) -> None:
         x, fmt = op.operands[0], WeightType.of(op.operands[1]).format
         if op.attributes["precision"].value != "int8" or fmt.is_float or Int8Type.of(x):
             continue
-        key = x, group_size(fmt)
+        key = x, group_size(fmt, op.attributes["group_size"].value if "group_size" in op.attributes else DEFAULT_GROUP)
         if key not in rounded:
             with after_definition(x), op.location:
                 rounded[key] = ops.quantize(*key)

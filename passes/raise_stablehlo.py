@@ -37,9 +37,9 @@ def op_on_weights(target: str, fields: dict[str, Any], operands: list[Any], elem
     type = WeightType(fmt, (*leading, tiles * TILE_ROWS - fields["padding_rows"], blocks * fmt.block))
     weight = ops.bind(codes, scales, type, Rotation.from_fields(fields["rotation"]) if "rotation" in fields else None)
     if target == ops.MATMUL:
-        return ops.matmul(rest[0], weight, fields["precision"], element)
+        return ops.matmul(rest[0], weight, fields["precision"], element, fields.get("group_size"))
     if target == ops.EXPERT_MATMUL:
-        return ops.expert_matmul(rest[0], weight, rest[1], fields["precision"], element)
+        return ops.expert_matmul(rest[0], weight, rest[1], fields["precision"], element, fields.get("group_size"))
     if target == ops.TRANSPOSED_MATMUL:
         return ops.transposed_matmul(rest[0], weight, rest[1:], fields["precision"])
     return ops.take(weight, rest[0]) if target == ops.TAKE else ops.dequantize(weight)

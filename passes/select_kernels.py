@@ -8,16 +8,17 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, scf
 
 from ternq_iree.dialect import ops
-from ternq_iree.dialect.types import WeightType, activations_type, attribute_of, shape_of
+from ternq_iree.dialect.types import Int8Type, WeightType, activations_type, attribute_of, shape_of
 from ternq_iree.kernels.choice import Choice, choose
 from ternq_iree.kernels.problem import INVARIANT_TOKENS, Matmul
+from ternq_iree.limits import DEFAULT_GROUP
 from ternq_iree.options import Options
 from ternq_iree.passes.rewriting import at_source_line, dynamic_sizes, ops_named
 
 # Where M is known only at run time, each of these has a kernel for the counts up to it. The last takes the rest too.
 _TOKEN_RANGES = (1, 4, INVARIANT_TOKENS, 16, 32, 128, 512)
 _PREPARING = ops.ROTATE, ops.RMS_NORM, ops.GATE, ops.ATTENTION
-GROUP = "group"  # neighbouring matmuls with the same number are one dispatch
+MERGED = "merged"  # neighbouring matmuls with the same number are one dispatch
 _TOKEN_HINT = "tiled_for"
 
 
@@ -70,16 +71,17 @@ def _branch(op: Any, choices: list[tuple[int, Choice]]) -> None:
 
 
 def group_of(op: Any) -> list[Any]:
-    if GROUP not in op.attributes:
+    if MERGED not in op.attributes:
         return [op]
     users = [use.owner.operation for use in op.operands[0].uses]
-    members = [user for user in users if GROUP in user.attributes and user.attributes[GROUP] == op.attributes[GROUP]]
+    members = [user for user in users if MERGED in user.attributes and user.attributes[MERGED] == op.attributes[MERGED]]
     return sorted(members, key=lambda member: sum(other.is_before_in_block(member) for other in members))
 
 
 def problem_of(op: Any) -> Matmul:
     x, weight = op.operands[0], WeightType.of(op.operands[1])
-    *leading, rows, depth = weight.shape
+    (*leading, rows, depth), rounded = weight.shape, Int8Type.of(x)
+    norm = plain_norm(unrounded(x)) if op.name == ops.MATMUL else None
     return Matmul(
         weight.format,
         rows,
@@ -89,11 +91,21 @@ def problem_of(op: Any) -> Matmul:
         input=str(activations_type(x).element_type),
         output=str(op.result.type.element_type),
         prepared=ops.producer(ops.before_reshapes(unrounded(x)), *_PREPARING) is not None,
+        largest_group=rounded.group if rounded else DEFAULT_GROUP,
+        norm_eps=None if norm is None else norm.attributes["eps"].value,
         residual=op.name == ops.MATMUL and len(op.operands) > 2,
         experts=leading[0] if leading else 0,
         picks=op.result.type.shape[1] if op.name == ops.EXPERT_MATMUL else 1,
         token_hint=op.attributes[_TOKEN_HINT].value if _TOKEN_HINT in op.attributes else _TOKEN_RANGES[-1],
     )
+
+
+def plain_norm(x: Any) -> Any:
+    """The RMSNorm that makes x straight from float32 in memory, or None."""
+    norm = ops.producer(ops.before_reshapes(x), ops.RMS_NORM)
+    if norm is None or norm.operands[0].type != x.type:
+        return None
+    return norm if ops.producer(ops.before_reshapes(norm.operands[0]), *_PREPARING) is None else None
 
 
 def unrounded(x: Any) -> Any:

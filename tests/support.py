@@ -38,22 +38,24 @@ def need_tool(name, target):
     return shutil.which(name) or skip_unless_required(target, f"{name} is not installed")
 
 
-def run_matmuls(cases, precision="int8", **options):
+def run_matmuls(cases, precision="int8", group=128, **options):
     """Multiply each (x, weights) in one compiled function. Gives each float32 result with its kernel family."""
 
     def products(xs, weights):
         pairs = zip(xs, weights, strict=True)
-        return [tq.matmul(x, w, precision=precision, preferred_element_type=np.float32) for x, w in pairs]
+        return [
+            tq.matmul(x, w, precision=precision, preferred_element_type=np.float32, group_size=group) for x, w in pairs
+        ]
 
     function = tq.compile(products, **options)
     results = function([x for x, _ in cases], [w for _, w in cases])
     return [(np.asarray(y), step.kernel) for y, step in zip(results, function.explain(), strict=True)]
 
 
-def check_matmuls(cases, precision="int8", **options):
+def check_matmuls(cases, precision="int8", group=128, **options):
     """Each (x, weights, values) is within 1e-5 of a reference that rounds as its kernel does. Gives the results."""
-    results = run_matmuls([case[:2] for case in cases], precision, **options)
+    results = run_matmuls([case[:2] for case in cases], precision, group, **options)
     for (x, w, dense), (y, kernel) in zip(cases, results, strict=True):
         assert precision == "int8" or "float" in kernel
-        assert reference.error(y, reference.product(x, dense, kernel, w.format)) <= 1e-5, (kernel, x.shape, w)
+        assert reference.error(y, reference.product(x, dense, kernel, w.format, group)) <= 1e-5, (kernel, x.shape, w)
     return [y for y, _ in results]

@@ -47,14 +47,17 @@ def resident_bytes():
 def test_a_hundred_thousand_calls_leave_memory_flat(layer_for):
     layer = layer_for(random_weights("q1_0", (128, 128))[0], x := gaussian(1, 128) / 128)
 
-    def call(count):
-        for _ in range(count // 100):
+    def floor_over(count):
+        """The least that the process held: under XLA on a GPU it moves by megabytes, whatever runs."""
+        sizes = []
+        for number in range(count // 100):
             y = x
             for _ in range(100):
                 y = layer(y)
             y.block_until_ready()
+            sizes += [resident_bytes()] if number % 20 == 0 else []
+        return min(sizes)
 
-    call(5_000)
-    before = resident_bytes()
-    call(100_000)
-    assert resident_bytes() - before < 1_600_000  # half of the smallest allocation, for each call
+    floor_over(5_000)
+    before, _, after = map(floor_over, (20_000, 80_000, 20_000))
+    assert after - before < 1_600_000  # half of the smallest allocation, for each call

@@ -31,7 +31,7 @@ FAULTS = {
     "scales": ("2x1x8xi32", "2x1x8xf32", BIND, "scales must be 2x1x8 of i32"),
     "integer activations": ("4x128xf32", "4x128xi32", QUANTIZE, "x must be 4x128 of f32 or f16 or bf16"),
     "odd group": ("f32>, 128>", "f32>, 48>", QUANTIZE, "the group must be 32, 64 or 128"),
-    "wrong group": ("f32>, 128>", "f32>, 64>", MATMUL, "q1_0 needs activations in groups of 128"),
+    "wrong group": ("f32>, 128>", "f32>, 32>", MATMUL, "q1_0 needs activations in groups of 64 or 128"),
     "mismatched K": ("4x128xf32", "4x256xf32", MATMUL, "x must have the weights' K = 128, got 256"),
     "rounded yet exact": ('"int8"', '"exact"', MATMUL, 'need precision "int8"'),
     "unknown precision": ('"int8"', '"int4"', MATMUL, "breaks the ternq dialect's definition"),

@@ -39,6 +39,8 @@ def test_family_on_every_code_layout(target, arch, kernel):
         for name, tokens in zip(LAYOUTS, (37, 1, 5, 3, 13, 2), strict=True)
     ]
     check_matmuls(cases, target=target, arch=arch, kernel=kernel)
+    if "float" not in kernel:
+        check_matmuls([cases[i] for i in (0, 2, 3, 4)], group=64, target=target, arch=arch, kernel=kernel)
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ ACTIVATIONS = {
 @pytest.mark.parametrize(
     ("tokens", "activation", "rotated"), [(1, "silu", False), (7, "relu2", True), (70, "silu", False)]
 )
-def test_a_feed_forward_block_is_four_dispatches_on_a_gpu(target, tokens, activation, rotated):
+def test_a_feed_forward_block_is_at_most_four_dispatches_on_a_gpu(target, tokens, activation, rotated):
     shapes = [(384, 256), (384, 256), (256, 384)]
     weights = [random_weights("pq2_0", shape, seed)[0] for seed, shape in enumerate(shapes)]
     if rotated:
@@ -148,7 +148,8 @@ def test_a_feed_forward_block_is_four_dispatches_on_a_gpu(target, tokens, activa
         matmul = jax.tree_util.Partial(tq.matmul, precision=precision)
         function = tq.compile(lambda x, matmul=matmul: block(x, matmul, tq.nn.rms_norm, ours, weights), target=target)
         assert error(function(x), expected) <= bound
-        assert len(dispatches(function)) == (5 if target == "llvm-cpu" else 4)
+        takes_norm = any(step.tiling.get("fused") for step in function.explain())
+        assert len(dispatches(function)) == (5 if target == "llvm-cpu" else 4 - takes_norm)
     assert "stablehlo.add" not in function.ir("kernels")
 
 
@@ -164,6 +165,20 @@ def test_merged_matmuls_and_residuals_round_as_they_do_alone(target, tokens):
     ):
         assert error(y, product(x, values, step.kernel, "q1_0") + added) <= 1e-5
     assert any(name.endswith("300x256_and_37_64") for name in dispatches(function)) == (target != "llvm-cpu")
+
+
+@pytest.mark.parametrize(("name", "group"), [("q1_0", 64), ("q2_0", 128), ("dt3", 128)])
+def test_a_norm_before_a_matmul_keeps_its_rounding_and_its_batch_invariance(target, name, group):
+    """x is whole numbers and the gain is powers of two, with a peak of 127 in each group: no value is near a tie."""
+    (w, dense), rng, residual = random_weights(name, (150, 5120)), np.random.default_rng(0), gaussian(8, 150)
+    gain, wanted = np.float32(2.0 ** rng.integers(-2, 3, 5120)), rng.integers(-126, 127, (8, 5120)) + 0.25
+    wanted[:, ::64] = 127
+    x = np.float32(wanted / gain * 2.0 ** np.arange(8)[:, None])
+    function = tq.compile(lambda x, r: tq.matmul(tq.nn.rms_norm(x, gain), w, group_size=group) + r, target=target)
+    y, kernel = np.asarray(function(x, residual)), function.explain()[0].kernel
+    expected = product(reference.rms_norm(x, gain, 1e-6), dense, kernel, name, group) + residual
+    assert error(y, expected) <= (1e-3 if kernel == "cpu-lut" else 1e-5)  # its sums do meet ties
+    assert same_bits(function(x[5:6], residual[5:6]), y[5:6])
 
 
 def test_a_symbolic_count_of_tokens(target):

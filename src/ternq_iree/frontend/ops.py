@@ -11,34 +11,50 @@ from ternq_iree.errors import TernqError
 from ternq_iree.formats import check_precision
 from ternq_iree.frontend import primitives
 from ternq_iree.layout import TILE_ROWS
+from ternq_iree.limits import DEFAULT_GROUP, GROUP_SIZES
 
 _FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
 
 
-def matmul(x: Any, w: QuantizedArray, *, precision: str = "int8", preferred_element_type: Any = None) -> Any:
+def matmul(
+    x: Any,
+    w: QuantizedArray,
+    *,
+    precision: str = "int8",
+    preferred_element_type: Any = None,
+    group_size: int = DEFAULT_GROUP,
+) -> Any:
     """`x[..., K] @ w[N, K].T`. Unlike `jnp.matmul`, this contracts the weight's last axis, as a linear layer does.
 
-    With `precision="int8"` the activations are rounded to 8 bits, in groups of at most 128; "exact" leaves them alone.
-    The result `[..., N]` has the dtype of `x` unless `preferred_element_type` names another.
+    With `precision="int8"` the activations are rounded to 8 bits, in groups of at most `group_size`, 128 or 64;
+    "exact" leaves them alone. The result `[..., N]` has the dtype of `x` unless `preferred_element_type` names another.
     """
     _check_weight(w, "matmul", 2, "index the stack first, or use tq.expert_matmul")
-    x, dtype = _checked_activations(x, w, precision, preferred_element_type)
+    rounding = _checked_rounding(precision, group_size)
+    x, dtype = _checked_activations(x, w, preferred_element_type)
     shape = (*x.shape[:-1], w.shape[0])
     if 0 in shape:
         return jnp.zeros(shape, dtype)
     rows = x.reshape(-1, x.shape[-1])
-    return primitives.bind(primitives.matmul_p, w, rows, precision=precision, dtype=dtype).reshape(shape)
+    return primitives.bind(primitives.matmul_p, w, rows, dtype=dtype, **rounding).reshape(shape)
 
 
 def expert_matmul(
-    x: Any, experts: QuantizedArray, ids: Any, *, precision: str = "int8", preferred_element_type: Any = None
+    x: Any,
+    experts: QuantizedArray,
+    ids: Any,
+    *,
+    precision: str = "int8",
+    preferred_element_type: Any = None,
+    group_size: int = DEFAULT_GROUP,
 ) -> Any:
     """Each token of `x[..., K]` times the matrices of `experts[E, N, K]` that `ids[..., T]` names: `[..., T, N]`.
 
     Negative ids count from the end, and ids out of range give NaN.
     """
     _check_weight(experts, "expert_matmul", 3, "join the experts with tq.stack")
-    x, dtype = _checked_activations(x, experts, precision, preferred_element_type)
+    rounding = _checked_rounding(precision, group_size)
+    x, dtype = _checked_activations(x, experts, preferred_element_type)
     ids = _checked_ids(ids, len(experts))
     if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1]:
         raise TernqError(f"x of shape {x.shape} needs ids of shape {(*x.shape[:-1], 'T')}, got {ids.shape}")
@@ -46,9 +62,7 @@ def expert_matmul(
     if 0 in shape:
         return jnp.zeros(shape, dtype)
     operands = x.reshape(-1, x.shape[-1]), ids.reshape(-1, ids.shape[-1])
-    return primitives.bind(primitives.expert_matmul_p, experts, *operands, precision=precision, dtype=dtype).reshape(
-        shape
-    )
+    return primitives.bind(primitives.expert_matmul_p, experts, *operands, dtype=dtype, **rounding).reshape(shape)
 
 
 def take(w: QuantizedArray, ids: Any, dtype: Any = jnp.float32) -> Any:
@@ -91,8 +105,14 @@ def _check_whole(w: QuantizedArray) -> None:
     raise TernqError(f"shard_map cannot split weights with {cause}; pass them, sharded, to jax.jit instead")
 
 
-def _checked_activations(x: Any, w: QuantizedArray, precision: str, result_dtype: Any) -> tuple[Any, np.dtype]:
+def _checked_rounding(precision: str, group_size: int) -> dict[str, Any]:
     check_precision(precision)
+    if not isinstance(group_size, int) or group_size not in GROUP_SIZES:
+        raise TernqError(f"group_size must be one of {GROUP_SIZES}, got {group_size!r}")
+    return {"precision": precision} | ({} if group_size == DEFAULT_GROUP else {"group_size": group_size})
+
+
+def _checked_activations(x: Any, w: QuantizedArray, result_dtype: Any) -> tuple[Any, np.dtype]:
     x = as_array(x, "x")
     dtype = checked_float(x.dtype, "x")
     if x.ndim == 0 or x.shape[-1] != w.shape[-1]:

@@ -8,6 +8,7 @@ from ternq_iree.errors import TernqError
 from ternq_iree.kernels.cpu_matmul import CpuDot, CpuFloat, CpuLookUp
 from ternq_iree.kernels.cuda_mma import CudaMma, CudaMmaFloat
 from ternq_iree.kernels.cuda_tiled import CudaTiled, CudaWgmma
+from ternq_iree.kernels.decode import group_size
 from ternq_iree.kernels.gpu_float import GpuFloat, GpuFloatTiled
 from ternq_iree.kernels.gpu_integer import GpuDot, GpuPopcount
 from ternq_iree.kernels.gpu_tiled import GpuDotTiled, GpuMatrix
@@ -41,6 +42,8 @@ def choose(problem: Matmul, device: Device, tuning: Tuning, family: str | None =
         schedule = kind.default(problem, device)
         basis = "" if device.measured else ", never timed on such a device"
         reason = f"{'forced; ' if family else ''}default tiling for {device.arch}{basis}"
+    if problem.group != group_size(problem.format) or problem.norm_eps is not None:
+        schedule = schedule.refitted(problem, device)
     check(schedule, problem, device)
     return Choice(schedule, f"{schedule.summary}; {reason}")
 

@@ -133,7 +133,7 @@ class CpuDot(_CpuSchedule):
         dot = cpu_isa.Dot(tile.device, fmt)
         records = [staging.record(token, block * problem.groups_per_block + group) for token in tile.tokens]
         sums = [dot.zero() for _ in tile.cells()]
-        for run in decode.runs_of(fmt, group):
+        for run in decode.runs_of(fmt, group, problem.group):
 
             def add_word(index: Index, sums: list[Value], run: decode.Run = run) -> list[Value]:
                 words = tile.words(block, plane, run.words.start + index, ahead)
@@ -171,7 +171,11 @@ class CpuLookUp(_CpuSchedule):
         return 4
 
     def staging(self, problem: Matmul) -> Tables:
-        return Tables(problem.depth, problem.group)
+        return Tables(problem.depth, problem.format.block)
+
+    def emit(self, k: Builder, problem: Matmul) -> None:
+        """Always in whole blocks: one rounding for four activations is already as fine as groups of 64."""
+        super().emit(k, dataclasses.replace(problem, largest_group=problem.format.block))
 
     def group_sums(self, tile: _Tile, block: Index, group: int, plane: int, ahead: int) -> list[Value]:
         staging, dot = self.staging(tile.problem), cpu_isa.Dot(tile.device, tile.problem.format)
@@ -211,7 +215,7 @@ class CpuFloat(_CpuSchedule):
         starts = [token * problem.depth + block * fmt.block for token in tile.tokens]
         sums = [constant(0, F32 * tile.lanes) for _ in tile.cells()]
         per_digit = decode.weights_per_digit(fmt)
-        for run in decode.runs_of(fmt, group):
+        for run in decode.runs_of(fmt, group, problem.group):
 
             def add_word(index: Index, sums: list[Value], run: decode.Run = run) -> list[Value]:
                 words = tile.words(block, plane, run.words.start + index, ahead)

@@ -5,10 +5,10 @@ import functools
 from ternq_iree.kernels import cuda_isa, floats, gpu_isa
 from ternq_iree.kernels.builder import Buffer, Builder
 from ternq_iree.kernels.cuda_fragments import WARP, copy_rows, load_activation_operands
-from ternq_iree.kernels.operands import ACTIVATIONS
+from ternq_iree.kernels.operands import ACTIVATIONS, RESIDUAL
 from ternq_iree.kernels.problem import Matmul
 from ternq_iree.kernels.staging import CHUNK, Fragments
-from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, maximum, minimum
+from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, fma, maximum, minimum
 
 _TOKENS = Fragments.TOKENS
 _LIMBS = {"f32": 3, "f16": 2, "bf16": 1}  # of 8 significant bits each
@@ -45,15 +45,18 @@ class StagedActivations:
 
 
 class RawActivations:
-    """One block of x itself, or of its rotation."""
+    """One block of x itself, or of what prepares it. `with_gain` adds a norm's gain, as one more row.
 
-    def __init__(self, problem: Matmul, columns: int):
-        self._problem, self._columns = problem, columns
+    A norm's other factor is the same for a whole token, so the kernel applies it to the results.
+    """
+
+    def __init__(self, problem: Matmul, columns: int, with_gain: bool = False):
+        self._problem, self._columns, self._with_gain = problem, columns, with_gain
         self._dtype = "f32" if problem.prepared else problem.input
         self._quad_words = 4 if self._dtype == "f32" else 2
         self._row_words = problem.format.block // 4 * self._quad_words
         self._pitch = self._row_words + 4 * self._quad_words  # puts neighbouring tokens in other banks
-        self.words = columns * self._pitch
+        self.words = (columns + with_gain) * self._pitch
 
     def start_copies(self, k: Builder, shared: Buffer, at: Index, first_token: Index, block: Index) -> None:
         def source(column: Index) -> Index:
@@ -61,11 +64,20 @@ class RawActivations:
 
         lane, x = k.thread % WARP, k.bind(ACTIVATIONS)
         copy_rows(shared, at, x, source, self._columns, self._row_words, lane, WARP, self._pitch)
+        if self._with_gain:
+            gain, row = k.bind(RESIDUAL + self._problem.residual), at + self._columns * self._pitch
+            copy_rows(shared, row, gain, lambda _: block * self._row_words, 1, self._row_words, lane, WARP)
 
-    def _quads(self, k: Builder, shared: Buffer, at: Index, group: int, octet: int) -> list[list[Value]]:
-        """The lane's four float32 activations of each chunk."""
+    def squares(self, k: Builder, shared: Buffer, at: Index, group: int) -> Value:
+        """The sum over the lane's activations."""
+        first, *rest = (value for quad in self._quads(k, shared, at, group, 0) for value in quad)
+        return functools.reduce(lambda total, value: fma(value, value, total), rest, first * first)
+
+    def _quads(self, k: Builder, shared: Buffer, at: Index, group: int, octet: int | None) -> list[list[Value]]:
+        """The lane's four float32 activations of each chunk. With no octet, their gains."""
         size, lane = self._problem.group, k.thread % WARP
-        row = at + minimum(lane // 4 + octet * _TOKENS, self._columns - 1) * self._pitch + lane % 4 * self._quad_words
+        column = self._columns if octet is None else minimum(lane // 4 + octet * _TOKENS, self._columns - 1)
+        row = at + column * self._pitch + lane % 4 * self._quad_words
         firsts = range(group * size, (group + 1) * size, CHUNK)
         loaded = [shared.load(row + first // 4 * self._quad_words, self._quad_words).lanes() for first in firsts]
         if self._dtype == "f32":
@@ -87,6 +99,9 @@ class RawActivations:
     ) -> tuple[list[Value], list[Value]]:
         """As `StagedActivations.operands`, to the bit."""
         lane, quads = k.thread % WARP, self._quads(k, shared, at, group, octet)
+        if self._with_gain:
+            gains = self._quads(k, shared, at, group, None)
+            quads = [list(map(Value.__mul__, *pair)) for pair in zip(quads, gains, strict=True)]
         # The four lanes of a token hold its whole group between them.
         peaks = [functools.reduce(cuda_isa.larger_magnitude, quad) for quad in zip(*quads, strict=True)]
         peak = functools.reduce(cuda_isa.larger_magnitude, peaks).bitcast(I32)

@@ -72,7 +72,8 @@ def encoding_of(fmt: Format, centred: bool) -> Encoding:
 class Cell:
     """One plane of one block of a tile, in a lane's registers."""
 
-    def __init__(self, device: Device, fmt: Format, lane: Value, codes: Buffer, at: Index, scale_bits: Value):
+    def __init__(self, device: Device, problem: Matmul, lane: Value, codes: Buffer, at: Index, scale_bits: Value):
+        fmt, self._group_chunks = problem.format, problem.group // 16
         self._device, self.format, self._quarter, self._scale_bits = device, fmt, lane % 4, scale_bits
         layout, pair = layout_of(fmt), lane // 4
         loaded: dict[tuple[int, ...], list[Value]] = {}
@@ -115,7 +116,7 @@ class Cell:
         return [[row[half] for half in (0, 1) for row in rows] for rows in chunks]
 
     def _group(self, group: int) -> list[tuple[list[Value], Index]]:
-        count = decode.group_size(self.format) // 16
+        count = self._group_chunks
         return [(words, pick(self._quarter, ds)) for words, ds in self._chunks[group * count : (group + 1) * count]]
 
     def scales(self) -> list[Value]:
@@ -207,4 +208,4 @@ class WeightStage:
         else:
             scale = k.bind(SCALES).load(operands.scales_at(operands.tile(first_tile + tile), 0))
         codes_at = at + index * layout.cell_words + plane * layout.plane_words
-        return Cell(k.device, self._problem.format, lane, shared, codes_at, scale)
+        return Cell(k.device, self._problem, lane, shared, codes_at, scale)

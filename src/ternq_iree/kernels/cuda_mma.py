@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from ternq_iree.devices import Device
-from ternq_iree.kernels import cuda_isa, floats
+from ternq_iree.kernels import cuda_isa, elementary, floats
 from ternq_iree.kernels.builder import Buffer, Builder, barrier, loop, when
 from ternq_iree.kernels.cuda_activations import RawActivations, StagedActivations
 from ternq_iree.kernels.cuda_fragments import WARP, Cell, WeightStage, encoding_of
 from ternq_iree.kernels.cuda_rings import GatedRing
 from ternq_iree.kernels.decode import EACH_BYTE
+from ternq_iree.kernels.gpu_teams import Teams
 from ternq_iree.kernels.operands import Operands
 from ternq_iree.kernels.problem import Matmul, Schedule
 from ternq_iree.kernels.staging import Floats, Fragments
@@ -61,9 +62,12 @@ class _SplitDepth(Schedule):
                     yield tiles, problem.even_split(most), stages, bulk
 
     def _fitted(self, problem: Matmul, device: Device) -> Self:
-        """With fewer stages, and then fewer tiles, where shared memory asks for it."""
         stages = min(self.stages, ceil_div(problem.blocks, self.warps))
-        schedule = dataclasses.replace(self, stages=stages).adapted(problem)
+        return dataclasses.replace(self, stages=stages).adapted(problem)._shrunk(problem, device)
+
+    def _shrunk(self, problem: Matmul, device: Device) -> Self:
+        """With fewer stages, and then fewer tiles, where shared memory asks for it."""
+        schedule = self
         while schedule.shared_bytes(problem) > device.shared_bytes and schedule.tiles * schedule.stages > 1:
             field = "stages" if schedule.stages > 2 or schedule.tiles == 1 else "tiles"
             schedule = dataclasses.replace(schedule, **{field: getattr(schedule, field) - 1})
@@ -122,6 +126,7 @@ class _SplitDepth(Schedule):
         ring = GatedRing(k, shared, self.bulk, weights.words, self.warps, self.warps) if self.bulk else None
         first_tile, first_token = k.group_x * self.tiles, operands.token(k.group_y * self._columns(problem))
         octets, lag = ceil_div(self._columns(problem), _TOKENS), min(2, self.bulk - 1)
+        normalizes = self.normalizes(problem)  # then the last of the totals is the lane's share of its token's squares
 
         def stage_at(step: Index) -> Index:
             return own_ring + step % self.stages * stage_words
@@ -148,6 +153,8 @@ class _SplitDepth(Schedule):
             at, block = (ring.at(step), warp) if ring else (stage_at(step) + activations.words, 0)
             for group in range(problem.groups_per_block):
                 multiply = self.multiplier(k, problem, shared, stage_at(step), first_token, group)
+                if normalizes:
+                    totals[-1] += activations.squares(k, shared, stage_at(step), group)  # type: ignore[union-attr]
                 if ring and group == 0:
                     ring.acquire(step)
                 for tile, plane in itertools.product(range(self.tiles), range(len(problem.format.planes))):
@@ -169,9 +176,13 @@ class _SplitDepth(Schedule):
             if step < self.stages:
                 start_copies(step)
         own_steps = (problem.blocks + self.warps - 1 - warp) // self.warps if problem.blocks % self.warps else steps
-        totals = loop(own_steps, add_block, [constant(0, F32)] * (self.tiles * octets * 4))
+        totals = loop(own_steps, add_block, [constant(0, F32)] * (self.tiles * octets * 4 + normalizes))
         barrier()
         own_sums = warp * (self._columns(problem) * self._pitch)
+        if normalizes:  # into the padding after the token's sums
+            squares = Teams(k, 4).combined("squares", Value.__add__, totals[-1])
+            with when(lane // 4 < self._columns(problem)):
+                shared.store(own_sums + lane // 4 * self._pitch + self.tiles * TILE_ROWS, squares.bitcast(I32))
         for octet, side in itertools.product(range(octets), range(min(2, self._columns(problem)))):
             column = lane % 4 * 2 + (octet * _TOKENS + side)
             with when(column < self._columns(problem)):
@@ -186,12 +197,18 @@ class _SplitDepth(Schedule):
         columns, width = self._columns(problem), self.tiles * TILE_ROWS
         stride = columns * self._pitch
         lanes = 1 if columns * width <= self.threads else 2 if columns * width <= 2 * self.threads else 4
+
+        def over_warps(at: Index, lanes: int) -> Value:
+            parts = (shared.load(at + warp * stride, lanes).bitcast(F32) for warp in range(self.warps))
+            return functools.reduce(Value.__add__, parts)
+
         for first in range(0, columns * width, self.threads * lanes):
             cell = k.thread * lanes + first
             with when(cell < columns * width):
-                at = cell // width * self._pitch + cell % width
-                parts = [shared.load(at + warp * stride, lanes if lanes > 1 else 0) for warp in range(self.warps)]
-                total = functools.reduce(Value.__add__, [part.bitcast(F32) for part in parts])
+                start = cell // width * self._pitch
+                total = over_warps(start + cell % width, lanes if lanes > 1 else 0)
+                if self.normalizes(problem):
+                    total *= elementary.norm_factor(over_warps(start + width, 0), problem.depth, problem.norm_eps)
                 operands.store(k.group_y * columns + cell // width, k.group_x * width + cell % width, total)
 
 
@@ -235,16 +252,25 @@ class CudaMma(_SplitDepth):
     def adapted(self, problem: Matmul) -> Self:
         return dataclasses.replace(super().adapted(problem), fused=int(self.fused and not problem.prepared))
 
+    def refitted(self, problem: Matmul, device: Device) -> Self:
+        """Taking in a norm saves a launch, unless many waves of workgroups would each compute it. It changes the
+        order of the products, so it must not depend on the tiling or on a batch of up to 8."""
+        takes_norm = problem.norm_eps is not None and problem.batch <= _TOKENS and problem.tiles <= 16 * device.units
+        takes_norm &= device.measured and problem.format.block <= 128
+        return dataclasses.replace(self, fused=int(self.fused or takes_norm))._shrunk(problem, device)
+
     def misfit(self, problem: Matmul, device: Device) -> str | None:
-        if self.fused and problem.prepared:
-            return "a rotation, a norm or a gate needs a dispatch of its own"
+        if self.fused and problem.prepared and problem.norm_eps is None:
+            return "a rotation or a gate needs a dispatch of its own"
         return super().misfit(problem, device)
 
     def staging(self, problem: Matmul) -> Fragments | None:
         return None if self.fused else Fragments(problem.depth, problem.group)
 
     def activations(self, problem: Matmul) -> RawActivations | StagedActivations:
-        return (RawActivations if self.fused else StagedActivations)(problem, self._columns(problem))
+        if self.fused:
+            return RawActivations(problem, self._columns(problem), self.normalizes(problem))
+        return StagedActivations(problem, self._columns(problem))
 
     def multiplier(
         self, k: Builder, problem: Matmul, shared: Buffer, at: Index, first_token: Index, group: int

@@ -63,6 +63,13 @@ class _Tiled(Schedule):
     def adapted(self, problem: Matmul) -> Self:
         return dataclasses.replace(self, octets=self._octets(problem, self.octets * _TOKENS))
 
+    def refitted(self, problem: Matmul, device: Device) -> Self:
+        if self.shared_bytes(problem) <= device.shared_bytes:
+            return self
+        return self._fitted(
+            problem, device, self.warps, self.tiles, self.octets, self.blocks * problem.format.block // 2
+        )
+
     @staticmethod
     def _octets(problem: Matmul, most: int) -> int:
         return ceil_div(problem.columns(most), _TOKENS)

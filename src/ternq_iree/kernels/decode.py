@@ -13,14 +13,15 @@ from ternq_iree.kernels.cuda_isa import mask_and_flip
 from ternq_iree.kernels.gpu_isa import permute_bytes
 from ternq_iree.kernels.values import F32, I16, I32, Index, Value, as_value, fma, pick
 from ternq_iree.layout import layout_of
+from ternq_iree.limits import DEFAULT_GROUP
 
 EACH_BYTE = 0x01010101
 _EVEN_BYTES = 0x00FF00FF
 
 
-def group_size(fmt: Format) -> int:
-    """The activations that share a scale: 128, or fewer where the weights' scale changes sooner."""
-    return min(fmt.block, 128)
+def group_size(fmt: Format, most: int = DEFAULT_GROUP) -> int:
+    """The activations that share a scale: `most`, or fewer where the weights' scale changes sooner."""
+    return min(fmt.block, most)
 
 
 def quad_codes(device: Device, fmt: Format, word: Value, digit: Index) -> Value:
@@ -116,13 +117,13 @@ class Run:
     first: int
 
 
-def runs_of(fmt: Format, group: int) -> list[Run]:
+def runs_of(fmt: Format, group: int, size: int) -> list[Run]:
     """The runs that make up one activation group of a block."""
     per_digit = weights_per_digit(fmt)
-    count = group_size(fmt) // per_digit
+    count = size // per_digit
     quads = layout_of(fmt).quads[group * count : (group + 1) * count]
     rows = [list(row) for _, row in itertools.groupby(quads, lambda quad: (quad.digit, quad.region))]
-    runs, first = [], group * group_size(fmt)
+    runs, first = [], group * size
     for _, same_words in itertools.groupby(rows, lambda row: row[0].region):
         head, *rest = same_words
         step = rest[0][0].digit - head[0].digit if rest else 1

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from ternq_iree.devices import CUDA, Device
 from ternq_iree.kernels.floats import MAGIC, MAGIC_BITS
@@ -29,8 +30,9 @@ def sine_of_turns(phase: Value) -> Value:
     return angle * _polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + 1) for n in range(6)])
 
 
-def inverse_root(x: Value) -> Value:
-    return operation("math.rsqrt", x.type, x)
+def norm_factor(squares: Value, count: int, eps: Any) -> Value:
+    """RMSNorm's, from the sum of `count` squares."""
+    return operation("math.rsqrt", F32, fma(squares, 1 / count, eps))
 
 
 def larger(a: Value, b: Value) -> Value:

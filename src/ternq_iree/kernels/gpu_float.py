@@ -35,7 +35,7 @@ def _add_products(
     `place` is the block, group and plane. `factors` decodes a digit of a row's word. The block's x is at `starts`.
     """
     (block, group, plane), fmt, height = place, rows.problem.format, len(sums) // len(starts)
-    for run in decode.runs_of(fmt, group):
+    for run in decode.runs_of(fmt, group, rows.problem.group):
         words = list(zip(*(rows.words(block, plane, word) for word in run.words), strict=True))
 
         def add_digit(digit: Index, first: Index, sums: list[Value], words: list = words) -> list[Value]:

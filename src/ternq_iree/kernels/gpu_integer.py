@@ -67,6 +67,9 @@ class GpuDot(MatVec):
     def adapted(self, problem: Matmul) -> Self:
         return dataclasses.replace(super().adapted(problem), fused=int(self.fused and not problem.prepared))
 
+    def refitted(self, problem: Matmul, device: Device) -> Self:
+        return dataclasses.replace(self, fused=0) if self.misfit(problem, device) else self
+
     def misfit(self, problem: Matmul, device: Device) -> str | None:
         if self.fused and (problem.prepared or self.threads % (problem.group // CHUNK)):
             return "rounding in the kernel needs whole groups of threads, and no rotation, norm or gate"
@@ -115,7 +118,9 @@ class GpuDot(MatVec):
 
         sums, done = [constant(0, I32)] * (len(tokens) * rows.count), 0
         for run in (
-            () if self.unroll else itertools.takewhile(lambda r: len(r.words) % 4 == 0, decode.runs_of(fmt, group))
+            ()
+            if self.unroll
+            else itertools.takewhile(lambda r: len(r.words) % 4 == 0, decode.runs_of(fmt, group, problem.group))
         ):
 
             def add_digit(digit: Index, first: Index, sums: list[Value], run: decode.Run = run) -> list[Value]:
@@ -138,8 +143,8 @@ class GpuPopcount(MatVec):
 
     @classmethod
     def refusal(cls, problem: Matmul, device: Device) -> str | None:
-        if device.is_cpu or problem.format.radix != 2 or not problem.rounds_activations:
-            return "it needs a GPU, 1-bit weights and int8 activations"
+        if device.is_cpu or problem.format.radix != 2 or not problem.rounds_activations or problem.groups_per_block > 1:
+            return "it needs a GPU, 1-bit weights and int8 activations in groups of 128"
         return None
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Rotation and staging of activations on a GPU: one thread for each 16 neighbouring activations."""
+"""Rotation and staging of activations on a GPU. Each thread takes a share of neighbouring activations."""
 
 import functools
 
@@ -9,26 +9,35 @@ from ternq_iree.kernels.builder import Buffer, Builder, Kernel, barrier, loop, w
 from ternq_iree.kernels.decode import EACH_BYTE
 from ternq_iree.kernels.gpu_teams import Teams
 from ternq_iree.kernels.prepare import Preparation
+from ternq_iree.kernels.sources import Plain
 from ternq_iree.kernels.staging import CHUNK, BitPlanes, Columns, Fragments, Staging
 from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant, from_lanes, maximum, minimum, select
 
 
 def kernel(preparation: Preparation, device: Device) -> Kernel:
-    # A norm's workgroups each read the whole token, so they are large. Its sum's order depends on nothing else.
-    wanted = 64 if preparation.norm_eps is None else 1 << (preparation.depth // CHUNK - 1).bit_length()
-    threads = max(64, min(wanted, 256, device.max_threads), preparation.rotation_block // CHUNK)
+    # A norm's workgroups each read the whole token, so they are large.
+    shares = preparation.depth // _share(preparation)
+    wanted = 0 if preparation.norm_eps is None else min(1 << (shares - 1).bit_length(), 4096 // _share(preparation))
+    threads = max(64, min(wanted, device.max_threads), preparation.rotation_block // CHUNK)
     if threads > device.max_threads:
         raise TernqError(
             f"{device.arch} rotates blocks of at most {device.max_threads * CHUNK}, got {preparation.rotation_block}; "
             "name your device with arch="
         )
-    return preparation.kernel(lambda k: _emit(k, preparation), ceil_div(preparation.depth // CHUNK, threads), threads)
+    return preparation.kernel(lambda k: _emit(k, preparation), ceil_div(shares, threads), threads)
+
+
+def _share(preparation: Preparation) -> int:
+    """For tensor cores a quad, which gives more threads and contiguous loads, unless the work is light and plenty."""
+    is_plenty = isinstance(preparation.source, Plain) and (preparation.tokens or 0) > 32
+    return 4 if isinstance(preparation.staging, Fragments) and not (preparation.rotation or is_plenty) else CHUNK
 
 
 def _emit(k: Builder, preparation: Preparation) -> None:
-    staging, token, chunks = preparation.staging, k.group_y, preparation.depth // CHUNK
-    chunk = k.group_x * k.threads + k.thread
-    position, row = minimum(chunk, chunks - 1) * CHUNK, token * preparation.depth
+    staging, token, share = preparation.staging, k.group_y, _share(preparation)
+    shares = preparation.depth // share
+    number = k.group_x * k.threads + k.thread
+    position, row = minimum(number, shares - 1) * share, token * preparation.depth
     x, result = preparation.source.reader(k, preparation.depth), k.bind(-1, lanes=4)
 
     def signed(values: list[Value]) -> list[Value]:
@@ -38,19 +47,19 @@ def _emit(k: Builder, preparation: Preparation) -> None:
 
     unrotated = preparation.unrotated_position(position)
     source, target = (position, unrotated) if preparation.inverse else (unrotated, position)
-    quads = [x(token, source + quad, 4) for quad in range(0, CHUNK, 4)]
+    quads = [x(token, source + quad, 4) for quad in range(0, share, 4)]
 
-    def squares_of(vectors: list[Value], chunk: Value) -> Value:
-        return select(chunk < chunks, functools.reduce(Value.__add__, (v * v for v in vectors)).reduce("ADD"), 0.0)
+    def squares_of(vectors: list[Value], number: Value) -> Value:
+        return select(number < shares, functools.reduce(Value.__add__, (v * v for v in vectors)).reduce("ADD"), 0.0)
 
     def add_squares(step: Index, sums: list[Value]) -> list[Value]:
         other = k.thread + step * k.threads
-        first = minimum(other, chunks - 1) * CHUNK
-        return [sums[0] + squares_of([x(token, first + quad, 4) for quad in range(0, CHUNK, 4)], other)]
+        first = minimum(other, shares - 1) * share
+        return [sums[0] + squares_of([x(token, first + quad, 4) for quad in range(0, share, 4)], other)]
 
     def squares() -> Value:
-        steps = ceil_div(chunks, k.threads)
-        own = squares_of(quads, chunk) if steps == 1 else loop(steps, add_squares, [constant(0, F32)])[0]
+        steps = ceil_div(shares, k.threads)
+        own = squares_of(quads, number) if steps == 1 else loop(steps, add_squares, [constant(0, F32)])[0]
         return Teams(k, k.threads).combined("squares", Value.__add__, own)
 
     normalized = preparation.normalizer(k, squares)
@@ -61,28 +70,29 @@ def _emit(k: Builder, preparation: Preparation) -> None:
         values = _hadamard(k, preparation, signed(values))
 
     if not isinstance(staging, Columns | Fragments):
-        with when(chunk < chunks):
+        with when(number < shares):
             for quad in range(0, CHUNK, 4):
                 result.store(row + target + quad, from_lanes(values[quad : quad + 4]).bitcast(I32))
         return
 
-    rounder, group, within = Rounder(k, staging), chunk // staging.chunks, chunk % staging.chunks
+    rounder, team = Rounder(k, staging, share), staging.group // share
     if isinstance(staging, Columns):
-        return rounder.store_columns(result, token, chunk, values, chunk < chunks)
+        return rounder.store_columns(result, token, number, values, number < shares)
     codes, scale = rounder.round(values)
-    record, column = staging.record(k.tokens, token, group), token % staging.TOKENS
-    with when(chunk < chunks):
-        result.store(record + within * 32 + column * 4, _packed(k, codes))
+    record, column = staging.record(k.tokens, token, number // team), token % staging.TOKENS
+    within = number % team * share
+    with when(number < shares):
+        result.store(record + within // CHUNK * 32 + column * 4 + within % CHUNK // 4, _packed(k, codes))
         with when(within.equals(0)):
             k.bind(-1, F32).store(record + staging.scale_offset + column, scale)
 
 
 class Rounder:
-    """Rounds activations, a chunk to a thread. A group's chunks are in neighbouring threads, and all threads call."""
+    """Rounds activations, a share to a thread. A group's shares are in neighbouring threads, and all threads call."""
 
-    def __init__(self, k: Builder, staging: Staging):
+    def __init__(self, k: Builder, staging: Staging, share: int = CHUNK):
         self._k, self._staging = k, staging
-        self._teams = Teams(k, staging.chunks)
+        self._teams = Teams(k, staging.group // share)
 
     def round(self, values: list[Value]) -> tuple[list[Value], Value]:
         """The codes, in the low bytes of words, and the group's scale."""
@@ -113,7 +123,8 @@ class Rounder:
 
 
 def _packed(k: Builder, codes: list[Value]) -> Value:
-    return from_lanes([gpu_isa.pack_bytes(k.device, codes[quad : quad + 4]) for quad in range(0, CHUNK, 4)])
+    words = [gpu_isa.pack_bytes(k.device, codes[quad : quad + 4]) for quad in range(0, len(codes), 4)]
+    return from_lanes(words) if len(words) > 1 else words[0]
 
 
 def _hadamard(k: Builder, preparation: Preparation, values: list[Value]) -> list[Value]:

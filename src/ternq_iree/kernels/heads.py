@@ -89,7 +89,7 @@ class HeadReader:
         if not self._k.device.is_cpu:
             self._calls += 1
             total = self._teams.combined(self._calls, Value.__add__, total)
-        return elementary.inverse_root(total * (1 / self._heads.size) + self._heads.norm_eps)
+        return elementary.norm_factor(total, self._heads.size, self._heads.norm_eps)
 
 
 @dataclass(frozen=True)

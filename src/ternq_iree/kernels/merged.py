@@ -11,7 +11,7 @@ from ternq_iree.kernels.values import Index
 
 @dataclass(frozen=True)
 class Products:
-    """The bindings are the activations, each matmul's codes and scales, and then each one's result."""
+    """The bindings are the activations, each matmul's codes and scales, any gain, and then each one's result."""
 
     problems: tuple[Matmul, ...]
     schedule: Schedule
@@ -22,7 +22,16 @@ class Products:
             return first
         name = f"{first.name}_and_{'_'.join(str(problem.rows) for problem in self.problems[1:])}"
         count = len(self.problems)
-        return Kernel(name, 1 + 2 * count, first.tokens, self._grid, self._emit, first.threads, first.subgroup, count)
+        return Kernel(
+            name,
+            first.inputs + 2 * (count - 1),
+            first.tokens,
+            self._grid,
+            self._emit,
+            first.threads,
+            first.subgroup,
+            count,
+        )
 
     def _starts(self) -> list[int]:
         """Each matmul's first workgroup along the rows, and the end."""
@@ -39,5 +48,6 @@ class Products:
             groups = [k.group_x, k.group_y]
             groups[axis] -= starts[number]
             with when(groups[axis] < starts[number + 1] - starts[number]):
-                bindings = 0, 1 + 2 * number, 2 + 2 * number, number - len(self.problems)
+                gain = [1 + 2 * len(self.problems)] * self.schedule.normalizes(problem)
+                bindings = 0, 1 + 2 * number, 2 + 2 * number, *gain, number - len(self.problems)
                 self.schedule.emit(k.part(bindings, *groups), problem)

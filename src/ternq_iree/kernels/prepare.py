@@ -39,7 +39,7 @@ class Preparation:
         if self.norm_eps is None:
             return lambda value, _: value
         gain = k.bind(self.source.bindings, F32, lanes=4)
-        factor = elementary.inverse_root(squares() * (1 / self.depth) + self.norm_eps)
+        factor = elementary.norm_factor(squares(), self.depth, self.norm_eps)
         return lambda value, position: value * factor * gain.load(position, value.type.lanes)
 
     @property

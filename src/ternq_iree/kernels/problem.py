@@ -13,6 +13,7 @@ from ternq_iree.kernels.decode import group_size
 from ternq_iree.kernels.staging import Staging
 from ternq_iree.kernels.values import Index, ceil_div
 from ternq_iree.layout import TILE_ROWS, Layout, Quad, layout_of
+from ternq_iree.limits import DEFAULT_GROUP
 
 INVARIANT_TOKENS = 8  # up to here a token's bits must not depend on its batch
 
@@ -33,6 +34,8 @@ class Matmul:
     picks: int = 1
     token_hint: int = 0  # the count to tile for, where `tokens` is None
     residual: bool = False  # float32 of the result's shape is added to it
+    largest_group: int = DEFAULT_GROUP
+    norm_eps: float | None = None  # where an RMSNorm of float32 is all that prepares x, so that a kernel may take it in
 
     @property
     def layout(self) -> Layout:
@@ -48,7 +51,7 @@ class Matmul:
 
     @property
     def group(self) -> int:
-        return group_size(self.format)
+        return group_size(self.format, self.largest_group)
 
     @property
     def groups_per_block(self) -> int:
@@ -148,6 +151,15 @@ class Schedule(abc.ABC):
         """This tiling, measured for a neighbouring problem, cut to this one. `ordering_fields` stay."""
         return self
 
+    def refitted(self, problem: Matmul, device: Device) -> Self:
+        """This tiling for a problem with smaller groups or a norm, which tuning does not tell apart. They take more
+        shared memory. `ordering_fields` stay."""
+        return self
+
+    def normalizes(self, problem: Matmul) -> bool:
+        """Whether the kernel computes the problem's RMSNorm itself, from x before it and the gain as its last input."""
+        return problem.norm_eps is not None and self.staging(problem) is None
+
     @classmethod
     def field_names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
@@ -164,7 +176,7 @@ class Schedule(abc.ABC):
     def kernel(self, problem: Matmul, device: Device) -> Kernel:
         return Kernel(
             f"{self.family.replace('-', '_')}_{problem.format.name}_{problem.rows}x{problem.depth}",
-            inputs=4 if problem.experts or problem.residual else 3,
+            inputs=3 + bool(problem.experts or problem.residual) + self.normalizes(problem),
             tokens=problem.tokens,
             grid=lambda tokens: self.grid(problem, tokens * problem.picks),
             body=lambda k: self.emit(k, problem),

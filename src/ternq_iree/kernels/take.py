@@ -62,7 +62,8 @@ class Take:
             return floats.widen(k.device, pair >> lane % 2 * 16, "f16", finite=True).bitcast(I32)
 
         planes = [(plane, scale_of(plane)) for plane in range(len(fmt.planes))]
-        for run in (run for group in range(fmt.block // decode.group_size(fmt)) for run in decode.runs_of(fmt, group)):
+        size = decode.group_size(fmt)
+        for run in (run for group in range(fmt.block // size) for run in decode.runs_of(fmt, group, size)):
             words = [[word_of(plane, word) for word in run.words] for plane, _ in planes]
 
             def write(digit: Index, first: Index, _: list[Value], words: list[list[Value]] = words) -> list[Value]:

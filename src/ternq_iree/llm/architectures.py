@@ -1,7 +1,6 @@
 """The architectures that `decoder` runs, and a model file's settings and tensors in its terms."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,8 +103,7 @@ def _weights(file: Mapping[str, Any], settings: Settings, architecture: _Archite
         name for name in file if name not in shapes and name != _FREQUENCY_FACTORS and "inv_freq" not in name
     ]:
         raise TernqError(f"{settings.architecture} has no tensor {unused[0]!r}, so this variant is not supported")
-    with ThreadPoolExecutor() as pool:  # repacking lets go of the interpreter
-        tensors = dict(zip(shapes, pool.map(lambda name: _tensor(file, name, shapes[name]), shapes), strict=True))
+    tensors = {name: _tensor(file, name, shape) for name, shape in shapes.items()}
     if len(tensors[head]) != len(embedding := tensors[stored("token_embd")]):
         raise TernqError(f"the head has {len(tensors[head])} rows and the embedding {len(embedding)}")
     layers = [{name: tensors[stored(name, layer)] for name in in_layer} for layer in range(settings.layers)]

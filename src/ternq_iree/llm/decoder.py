@@ -18,13 +18,18 @@ def forward(config: Config, weights: Weights, tokens: Any, position: Any, caches
     for layer, cache in zip(weights.layers, caches, strict=True):
         x, cache = _layer(config, layer, x, position, cache)
         updated.append(cache)
-    return tq.matmul(tq.nn.rms_norm(x, weights.norm, config.eps), weights.head, precision=config.precision), updated
+    return _matmul(config, tq.nn.rms_norm(x, weights.norm, config.eps), weights.head), updated
+
+
+def _matmul(config: Config, x: Any, w: Any) -> Any:
+    """A trained model's activations have outliers, each of which coarsens the rounding of its whole group."""
+    return tq.matmul(x, w, precision=config.precision, group_size=64)
 
 
 @functools.partial(jax.jit, static_argnums=0)  # so that all layers are traced as one
 def _layer(config: Config, layer: dict[str, Any], x: Any, position: Any, cache: Any) -> tuple[Any, Any]:
     def linear(x: Any, name: str) -> Any:
-        return tq.matmul(x, layer[name], precision=config.precision)
+        return _matmul(config, x, layer[name])
 
     def norm(x: Any, name: str) -> Any:
         """Architectures differ in which norms they have."""

@@ -1,6 +1,7 @@
 """Text and conversations to token ids, and ids back to text."""
 
 import datetime
+import functools
 import json
 import re
 import uuid
@@ -34,10 +35,14 @@ class Tokenizer:
         """Control tokens give no text."""
         return self._library.decode([int(id) for id in ids], skip_special_tokens=True)
 
+    @functools.cached_property
+    def _controls(self) -> re.Pattern[str]:
+        added = json.loads(self._vocabulary.definition).get("added_tokens", [])
+        return re.compile("|".join(re.escape(token["content"]) for token in added if token["special"]) or "(?!)")
+
     def _encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         """A control token that a message spells out is cut in two, so that it stays text and cannot end the turn."""
-        controls = [token.content for token in self._library.get_added_tokens_decoder().values() if token.special]
-        spelled, cut = re.compile("|".join(map(re.escape, controls)) or "$^"), uuid.uuid4().hex
+        spelled, cut = self._controls, uuid.uuid4().hex
         guarded = [
             {**message, "content": spelled.sub(lambda found: found[0][:1] + cut + found[0][1:], message["content"])}
             for message in messages
