@@ -8,6 +8,7 @@ from iree.compiler import ir, passmanager
 from ternq_iree.errors import TernqError
 from ternq_iree.options import Options
 from ternq_iree.passes import (
+    await_submissions,
     bind_abi,
     conform_spirv,
     expand_rotations,
@@ -52,6 +53,7 @@ STEPS: dict[str, Callable[[Any, Options], None] | str] = {
 BEFORE_IREE = list(STEPS)
 STEPS |= {
     "ternq-conform-spirv": conform_spirv.run,  # after IREE has generated the kernels' code
+    "ternq-await-submissions": await_submissions.run,
     "ternq-replay": replay.run,  # after IREE has compiled the rest down to its HAL dialect
     "ternq-record-transfers-anew": record_transfers_anew.run,
 }

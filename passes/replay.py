@@ -130,10 +130,14 @@ def _wait_for_each_execution(function: Any) -> None:
     for execute in ops_named(function, _EXECUTE, _COPY):
         with ir.InsertionPoint(execute), execute.location:
             execute.operands[2] = util.NullOp(ir.Type.parse("!hal.fence")).result
-        with ir.InsertionPoint.after(execute), execute.location:
-            forever = arith.constant(ir.IntegerType.get_signless(32), -1)
-            status = hal.FenceAwaitOp(forever, _i(64, 0), [execute.opview.signal_fence]).result
-            util.StatusCheckOkOp(status, message="the device failed while running the function")
+        await_after(execute)
+
+
+def await_after(submission: Any) -> None:
+    with ir.InsertionPoint.after(submission), submission.location:
+        forever = arith.constant(ir.IntegerType.get_signless(32), -1)
+        status = hal.FenceAwaitOp(forever, _i(64, 0), [submission.opview.signal_fence]).result
+        util.StatusCheckOkOp(status, message="the device failed while running the function")
 
 
 def _add_recording(function: Any, recorders: dict[str, Any]) -> None:

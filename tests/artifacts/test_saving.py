@@ -89,6 +89,8 @@ def test_jax_code_around_symbolic_sizes(target):
     arguments = [
         (gaussian(*shape, 256), np.arange(np.prod(shape)).reshape(shape)) for shape in ((1, 1), (3, 7), (7, 3))
     ]
+    for given in arguments * 100:  # IREE's CUDA queue would crash in one of these
+        function(*given)
     for given, results in [(given, function(*given)) for given in arguments]:
         for actual, expected in zip(
             results, layer(*given, lambda x: np.asarray(x) @ DENSE.T, DENSE.__getitem__), strict=True

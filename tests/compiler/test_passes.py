@@ -1,10 +1,12 @@
 """Each pass alone, through `ternq-iree opt`. A file's lines `// RUN: arguments | PREFIX` say how to check it."""
 
+import itertools
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import pytest
 from reference import gaussian, random_weights
@@ -36,6 +38,14 @@ def test_replay():
     w, _ = random_weights("q1_0", (64, 256))
     function = tq.compile(lambda x: tq.matmul(x, w), gaussian(16, 256), target="cuda", arch="sm_90")
     file_check(function.ir("hal"), FOLDER / "replay.check")
+
+
+def test_await_submissions():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 128"), "float32")
+    function = tq.compile(lambda x: (tq.matmul(x * 2, random_weights("q1_0", (16, 128))[0]), x), x, target="cuda")
+    steps = re.findall(r"hal\.(device\.queue\.(?:execute|copy)|fence\.await)", function.ir("hal"))
+    assert steps.count("device.queue.execute") > 2
+    assert all("fence.await" in pair for pair in itertools.pairwise(steps))
 
 
 def test_record_transfers_anew():

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ternq_iree import dialect
-from ternq_iree.devices import VULKAN, Device
+from ternq_iree.devices import CUDA, VULKAN, Device
 from ternq_iree.dialect import ops
 from ternq_iree.dialect.types import WeightType, shape_of, value_of
 from ternq_iree.errors import TernqError
@@ -18,8 +18,10 @@ from ternq_iree.passes.select_kernels import problem_of
 
 IREE_STAGES = ("flow", "stream", "executable-targets", "hal", "vm")
 # Where IREE's compiler is stopped for a pass of ours.
-_STOPS = {"hal": ["ternq-replay"]}
-_VULKAN_STOPS = {"executable-targets": ["ternq-conform-spirv"], "hal": ["ternq-replay", "ternq-record-transfers-anew"]}
+_STOPS = {
+    CUDA: {"hal": ["ternq-await-submissions", "ternq-replay"]},
+    VULKAN: {"executable-targets": ["ternq-conform-spirv"], "hal": ["ternq-replay", "ternq-record-transfers-anew"]},
+}
 
 
 def build(stablehlo: str, options: Options, *flags: str) -> Built:
@@ -61,7 +63,7 @@ def _to_hal(module: Any, options: Options, *flags: str) -> Any:
     if options.serial:
         flags = (*flags, "--iree-stream-partitioning-favor=debug")
     resume: list[str] = []
-    for stage, steps in (_VULKAN_STOPS if options.device.target == VULKAN else _STOPS).items():
+    for stage, steps in _STOPS.get(options.device.target, {"hal": ["ternq-replay"]}).items():
         arguments = *flags, *resume, f"--compile-to={stage}", "--emit-mlir-bytecode"
         module = pipeline.parse(run_compiler(bytecode_of(module), options.device, *arguments))
         pipeline.run_steps(module, steps, options)

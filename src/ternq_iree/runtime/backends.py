@@ -2,6 +2,7 @@
 
 import abc
 import atexit
+import contextlib
 import ctypes
 import os
 import threading
@@ -215,20 +216,21 @@ class GpuBackend(Backend):
         self._submitted = done + 1
 
     def wait(self) -> None:
+        """On CUDA nobody submits meanwhile: see the pass ternq-await-submissions."""
         self.hal_device()
-        last = self._submitted
-        try:
-            while self.target == CUDA and self._timeline.query() + 1 < last:
-                self._nudge()
-            self._timeline.wait(last)
-        except RuntimeError as error:
-            raise TernqError(f"the {self.target} device failed: {error}") from None
+        with self.lock if self.target == CUDA else contextlib.nullcontext():
+            last = self._submitted
+            try:
+                while self.target == CUDA and self._timeline.query() + 1 < last:
+                    self._nudge()
+                self._timeline.wait(last)
+            except RuntimeError as error:
+                raise TernqError(f"the {self.target} device failed: {error}") from None
 
     def _nudge(self) -> None:
         """IREE's CUDA queue holds back a submission that came before its predecessor was launched, until some semaphore
         is signalled. If that were the predecessor's own, the GPU would idle for 30 to 150 us between the two."""
-        with self.lock:
-            self._doorbell.signal(self._doorbell.query() + 1)
+        self._doorbell.signal(self._doorbell.query() + 1)
         time.sleep(_NUDGE_SECONDS)
 
     def _allocate(self, size: int) -> Buffer:
