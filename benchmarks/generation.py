@@ -19,9 +19,10 @@ from llama_cpp import LlamaCpp
 from ternq_iree.bench.timing import median_seconds
 from ternq_iree.bench.workload import relative_error
 from ternq_iree.llm import Model
+from ternq_iree.runtime import detect
 from ternq_iree.runtime.backends import backend_for, usable_cores
 
-GENERATED = 128
+GENERATED, PEER_BATCH = 128, 2048
 
 
 def time_ours(model, prompt):
@@ -33,7 +34,9 @@ def time_ours(model, prompt):
 
 def time_peer(peer, prompt):
     peer.forget()
-    start, token = time.perf_counter(), peer.feed(prompt).argmax()
+    start = time.perf_counter()
+    for first in range(0, len(prompt), PEER_BATCH):
+        token = peer.feed(prompt[first : first + PEER_BATCH]).argmax()
     first = time.perf_counter()
     for _ in range(GENERATED):
         token = peer.feed([token]).argmax()
@@ -65,6 +68,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     context = max(4096, max(options.prompts) + 2 * GENERATED)
+    if options.target == "vulkan-spirv" and detect.find("cuda"):
+        backend_for("cuda")  # without a CUDA context, NVIDIA's driver lowers the clock
     model = Model.load(options.model, target=options.target, context=context, tuning=options.tuning)
     tokens = np.random.default_rng(0).integers(300, model._sizes.vocabulary - 1, context)
     logits, target = model.logits(tokens[:8]), model._function("score8").target

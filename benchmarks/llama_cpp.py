@@ -1,6 +1,10 @@
-"""llama.cpp on a model file, through ctypes, with its own defaults: all layers on a GPU, and flash attention."""
+"""llama.cpp on a model file, through ctypes, with its own defaults: all layers on a GPU, and flash attention.
+
+`python llama_cpp.py FOLDER MODEL TOKENS.npz OUT.npy` saves its logits for some tokens.
+"""
 
 import ctypes
+import sys
 from ctypes import POINTER, c_float, c_int32, c_void_p
 from pathlib import Path
 
@@ -66,3 +70,8 @@ class LlamaCpp:
         if not (address := self._call(name, c_void_p, *arguments)):
             raise RuntimeError(f"llama_{name} failed")
         return c_void_p(address)
+
+
+if __name__ == "__main__":
+    folder, model, tokens, output = sys.argv[1:]
+    np.save(output, LlamaCpp(folder, model).feed(np.load(tokens)["tokens"], every=True))

@@ -158,7 +158,8 @@ def _rms_norm(op: Any) -> None:
 def _gate(op: Any) -> None:
     shape, name = shape_of(op.result.type), op.attributes["activation"].value
     _require(name in ACTIVATIONS, f"the activation must be one of {ACTIVATIONS}", name)
-    _require(bool(shape) and None not in shape, "the shape must be known", op.result.type)
+    fits = bool(shape) and None not in shape and op.result.type.shape[-1] % NORM_MULTIPLE == 0
+    _require(fits, f"the shape must be known, and end in a multiple of {NORM_MULTIPLE}", op.result.type)
     for role, value in zip(("gate", "up", "the result"), (*op.operands, op.result), strict=True):
         _tensor(value.type, role, shape, ("f32",))
 

@@ -10,6 +10,7 @@ from typing import Any
 from iree.compiler import ir
 
 from ternq_iree.dialect import ops
+from ternq_iree.limits import NORM_MULTIPLE
 from ternq_iree.options import Options
 from ternq_iree.passes.rewriting import apply_patterns
 
@@ -23,6 +24,8 @@ def run(module: Any, options: Options) -> None:
 def _fuse(product: Any) -> Any:
     type = product.result.type
     if str(type.element_type) != "f32" or not type.has_static_shape or not _only_feeds_ours(product.result):
+        return None
+    if not type.rank or type.shape[-1] % NORM_MULTIPLE:
         return None
     for activated, up in _factors(product.result, _MULTIPLY):
         for name, find in (("silu", _silu_input), ("relu", _relu_input), ("relu_squared", _squared_relu_input)):

@@ -26,7 +26,7 @@ def update_cache(dispatch: Dispatcher, op: Any) -> Any:
 
 
 def attention(dispatch: Dispatcher, op: Any) -> Any:
-    plan, (queries, *rest) = attention_plan(op, dispatch.device), op.operands
+    plan, (queries, *rest) = _attention_plan(op, dispatch.device), op.operands
     operands = [*_heads(queries)[1], *rest]
     if plan.splits == 1:
         return dispatch(plan, operands, op.result.type, operands[0], plan.tokens)
@@ -35,10 +35,11 @@ def attention(dispatch: Dispatcher, op: Any) -> Any:
     return ops.create(JOIN, op.result.type, [parts], head_size=plan.queries.size, splits=plan.splits)
 
 
-def attention_plan(op: Any, device: Device) -> Attention:
+def _attention_plan(op: Any, device: Device) -> Attention:
     queries, cache, _ = op.operands
     tokens, scale = shape_of(queries.type)[0], op.attributes["scale"].value
-    return Attention(tokens, _heads(queries)[0], *cache.type.shape[1:3], scale).fitted(device)
+    _, key_heads, context, _ = cache.type.shape
+    return Attention(tokens, _heads(queries)[0], key_heads, context, scale).fitted(device)
 
 
 def top_k(dispatch: Dispatcher, op: Any) -> list[Any]:

@@ -28,7 +28,7 @@ def run(module: Any, options: Options) -> None:
     activations = ActivationLowering(dispatch)
     weights = _WeightLowering(dispatch, activations, ops_named(module, *ops.PRODUCTS))
     on_heads = {ops.ATTENTION: lower_nn.attention, ops.UPDATE_CACHE: lower_nn.update_cache, ops.TOP_K: lower_nn.top_k}
-    rounds = [
+    rounds: list[dict[str, Any]] = [
         {name: functools.partial(pattern, dispatch) for name, pattern in on_heads.items()},
         {ops.ROPE: functools.partial(lower_nn.rope, dispatch)},
         dict.fromkeys(ops.PRODUCTS, weights.product)

@@ -10,8 +10,9 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import arith, flow, linalg, tensor
 
+from ternq_iree.errors import TernqError
 from ternq_iree.options import Options
-from ternq_iree.passes.rewriting import apply_patterns, dynamic_sizes, public_functions
+from ternq_iree.passes.rewriting import apply_patterns, at_source_line, dynamic_sizes, public_functions, walk
 
 _ARITHMETIC = {
     "stablehlo.add": arith.addi,
@@ -22,6 +23,9 @@ _ARITHMETIC = {
     "stablehlo.minimum": arith.minsi,
 }
 _REARRANGING = ("tensor.from_elements", *(f"stablehlo.{name}" for name in ("concatenate", "reshape", "convert")))
+# Besides the elementwise ops, and those that are rewritten here.
+_KNOWN = {"custom_call", "reduce", "dot_general", "transpose", "concatenate", "slice", "dynamic_slice", "pad", "gather"}
+_KNOWN |= {"while", "case", "if", "return"}
 
 
 def run(module: Any, options: Options) -> None:
@@ -37,6 +41,19 @@ def run(module: Any, options: Options) -> None:
         "stablehlo.dynamic_update_slice": _update,
     }
     apply_patterns(module, patterns)
+    for op in walk(module):
+        at_source_line(op.operation, _check_known)
+
+
+def _check_known(op: Any) -> None:
+    """IREE's lowering crashes on some ops with symbolic sizes, and would take this process with it."""
+    dialect, _, name = op.name.partition(".")
+    types = [value.type for value in (*op.operands, *op.results) if isinstance(value.type, ir.RankedTensorType)]
+    if dialect not in ("stablehlo", "chlo") or all(type.has_static_shape for type in types) or name in _KNOWN:
+        return
+    is_elementwise = not op.regions and len({tuple(type.shape) for type in types if type.rank}) == 1
+    if not is_elementwise or name in ("fft", "cholesky", "triangular_solve"):
+        raise TernqError("IREE cannot compile it with symbolic sizes; use fixed sizes, or keep it out of the function")
 
 
 def _measure_symbols(function: Any, places: dict[str, list[int]]) -> None:

@@ -99,6 +99,7 @@ def test_symbols_must_agree_and_be_plain(tmp_path):
     tq.compile(lambda a, b: a + b, *[example("m, 4")] * 2, target="llvm-cpu").save(tmp_path)
     refused(r"argument 1 must be float32\[m, 4\], with m = 2", load_artifact(tmp_path), gaussian(2, 4), gaussian(3, 4))
     refused(r"got float32\[0, 4\]", load_artifact(tmp_path), gaussian(0, 4), gaussian(0, 4))
+    refused("reduce_window: IREE cannot compile it with symbolic", tq.compile, lambda x: x.cumsum(1), example("m, 4"))
     refused("plain name", tq.compile, abs, example("2 * m"))
     refused("no constraints", tq.compile, abs, example("m", constraints=["m >= 8"]))
 

@@ -120,6 +120,25 @@ def test_row(row, uses, tmp_path):
     CHECKS[row.target](code, row)
 
 
+@pytest.mark.parametrize(
+    "row",
+    [row for row in DEVICES if FULL_SWEEP or row.arch in ("arm64", "sm_61", "generic", "apple-m", "gfx942")],
+    ids=lambda row: row.arch,
+)
+def test_the_kernels_around_matmuls(row, tmp_path):
+    def layer(x, gain, cache, position, w):
+        heads = tq.nn.rope(tq.nn.rms_norm(x, gain), position)
+        attended = tq.nn.attention(heads, tq.nn.update_cache(cache, heads[:, :2], x[:, 2:], position), position)
+        dx = jax.linear_transpose(lambda x: tq.matmul(x, w), np.zeros((3, DEPTH), "f"))(np.ones((3, ROWS), "f"))[0]
+        return attended, tq.nn.top_k(tq.nn.rms_norm(jax.nn.silu(dx) * dx, np.ones(DEPTH, "f")), 40)
+
+    shapes = ((3, 4, 128), "f"), ((128,), "f"), ((2, 2, 100, 128), "e"), ((), "i")
+    arguments = *(jax.ShapeDtypeStruct(*shape) for shape in shapes), abstract_weights("tq1_0")
+    code = generate(layer, arguments, row.target, row.arch, tmp_path)
+    assert code.files("", "norm_rope_attention")
+    CHECKS[row.target](code, row)
+
+
 def test_the_support_table_is_current():
     script = runpy.run_path(Path(__file__).parents[2] / "docs" / "support_table.py")
     assert script["updated_page"]() == script["PAGE"].read_text()

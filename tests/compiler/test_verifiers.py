@@ -1,5 +1,7 @@
 """Each rule of the dialect, broken once in a module that is otherwise right."""
 
+# ruff: noqa: E501
+
 import jax
 import numpy as np
 import pytest
@@ -20,8 +22,23 @@ func.func @main(%codes: tensor<2x1x64xi32>, %scales: tensor<2x1x8xi32>, %x: !x, 
   %dense = "ternq.dequantize"(%w) : (!w) -> tensor<32x128xf32>
   return
 }
+!heads = tensor<3x6x64xf32>
+!keys = tensor<3x2x64xf32>
+!cache = tensor<2x2x9x64xf16>
+!at = tensor<i32>
+!row = tensor<1x48xf32>
+func.func @around(%q: !heads, %k: !keys, %cache: !cache, %at: !at, %steps: tensor<64xi32>, %x: !row, %g: tensor<48xf32>) {
+  %normed = "ternq.rms_norm"(%x, %g) {eps = 1.0e-6 : f32} : (!row, tensor<48xf32>) -> !row
+  %gated = "ternq.gate"(%x, %x) {activation = "silu"} : (!row, !row) -> !row
+  %0 = "ternq.rope"(%q, %at, %steps) {pairs = 32, interleaved = false, scale = 1.0} : (!heads, !at, tensor<64xi32>) -> !heads
+  %1 = "ternq.update_cache"(%k, %k, %at, %cache) : (!keys, !keys, !at, !cache) -> !cache
+  %2 = "ternq.attention"(%q, %cache, %at) {scale = 0.125} : (!heads, !cache, !at) -> !heads
+  %best:2 = "ternq.top_k"(%x) {count = 7} : (!row) -> (tensor<1x7xf32>, tensor<1x7xi32>)
+  return
+}
 """
 BIND, QUANTIZE, MATMUL, TAKE, DEQUANTIZE = range(6, 11)  # their lines
+NORM, GATE, ROPE, UPDATE, ATTENTION, TOP_K = range(19, 25)
 FAULTS = {
     "layout": ("tile16.v1", "tile16.v9", BIND, "this release reads the layout tile16.v1"),
     "format": ('binary<"q1_0"', 'ternary<"q9"', BIND, "unknown format 'q9'"),
@@ -39,6 +56,12 @@ FAULTS = {
     "result": ("4x32xf32", "4x33xf32", MATMUL, "the result must be 4x32"),
     "ids": ("5xi32", "5xf32", TAKE, "ids must be 5 of i32"),
     "dense shape": ("32x128xf32", "128x32xf32", DEQUANTIZE, "the result must be 32x128"),
+    "gain": ("<48xf32>", "<64xf32>", NORM, "the gain must be 48"),
+    "activation": ('"silu"', '"gelu"', GATE, "the activation must be one of"),
+    "pairs": ("pairs = 32", "pairs = 40", ROPE, "the pairs must be one of [16, 32]"),
+    "cache": ("9x64xf16", "9x64xf32", UPDATE, "the cache must be 2x2x9x64 of f16"),
+    "heads": ("3x6x64", "3x5x64", ATTENTION, "must divide the queries' 5"),
+    "count": ("count = 7", "count = 49", TOP_K, "the count must be from 1 to 48"),
 }
 
 

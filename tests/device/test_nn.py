@@ -16,12 +16,13 @@ from ternq_iree.devices import TARGETS
 from ternq_iree.rotation import Rotation
 
 
-@pytest.fixture(params=[*TARGETS, "jit"])
+@pytest.fixture(params=[*TARGETS, "llvm-cpu x86-64", "jit"])
 def compiler(request):
     if request.param == "jit":
         return jax.jit
-    need(request.param)
-    return lambda function, **options: tq.compile(function, target=request.param, **options)
+    target, arch, *_ = *request.param.split(), None
+    need(target, arch)
+    return lambda function, **options: tq.compile(function, target=target, arch=arch, **options)
 
 
 def dispatches(function):

@@ -26,7 +26,14 @@ def test_logits_survive_conversion(tmp_path, source, fmt):
     assert main(["quantize", str(MODELS / f"smollm2-2layer-{source}.gguf"), between, "--format", "ptq1_0"]) == 0
     assert main(["quantize", between, model, "--format", fmt]) == 0
     assert tq.load(model)["blk.0.ffn_up.weight"].format == fmt
-    command = [sys.executable, Path(__file__).with_name("llama_cpp_logits.py"), LIBRARY_FOLDER, model, recorded, logits]
+    command = [
+        sys.executable,
+        Path(__file__).parents[2] / "benchmarks/llama_cpp.py",
+        LIBRARY_FOLDER,
+        model,
+        recorded,
+        logits,
+    ]
     result = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
     assert result.returncode == 0, result.stderr[-2000:]
     # Builds of llama.cpp round their 8-bit activations differently.

@@ -68,6 +68,8 @@ def test_it_compiles_for_other_gpus(target):
     model = model_of("qwen3-random-Q1_0.gguf", target, arch=arch)
     for name in ("decode", "prefill512"):
         assert len(model._function(name).explain()) >= 10
+    if target == "cuda":  # besides the embedding, the head and top-k, a layer is 8 dispatches
+        assert model._function("decode").ir("kernels").count("flow.dispatch") == 2 * 8 + 3
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from ternq_iree.passes.rewriting import ops_named, walk
 from ternq_iree.runtime.program import LOAD_SUFFIX
 from ternq_iree.runtime.signature import Signature
 
+_NO_SOURCE_PATHS = "--iree-vm-bytecode-module-strip-source-map"
 _UNAVAILABLE = 14  # IREE's status
 
 
@@ -48,7 +49,7 @@ def link(functions: Mapping[str, Sequence[Part]]) -> bytes:
                 glue += [_loader(part, initializers[part.prefix]), _caller(_name_for(name, part), part)]
             glue.append(_chooser(name, parts, initializers))
         text = "\n".join([linked.operation.get_asm().rstrip().removesuffix("}"), *glue, "}"])
-    return run_compiler(text.encode(), next(iter(functions.values()))[0].device, "--compile-from=hal")
+    return run_compiler(text.encode(), next(iter(functions.values()))[0].device, "--compile-from=hal", _NO_SOURCE_PATHS)
 
 
 def _move_into(target: Any, part: Part) -> dict[str, bool]:

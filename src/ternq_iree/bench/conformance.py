@@ -2,10 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
 
+from ternq_iree import nn
 from ternq_iree.array import QuantizedArray, stack, with_rotation
 from ternq_iree.bench.workload import random_weights, relative_error
 from ternq_iree.devices import Device
@@ -41,6 +43,8 @@ def checks(device: Device) -> Iterator[Check]:
     yield "int8 on Gaussian activations", 1e-2, lambda: _products(options, [(x, w), (x[:8], rotated)], "int8")
     yield "exact, also rotated", 1e-5, lambda: _products(options, [(x, w), (x[:8], rotated)], "exact")
     yield "float16 activations", 1e-5, lambda: _products(options, [(x[:3].astype(np.float16), w)], "exact")
+    yield "the gradient", 1e-5, lambda: _gradient(options, rotated)
+    yield "tq.nn: attention, norms and top-k", 1e-3, lambda: _around_matmuls(options, x)
     yield "take: every format, bit for bit", 0, lambda: _rows(options, weights)
     yield "expert_matmul", 1e-5, lambda: _experts(options, w)
     yield "copies, with new buffers in each call", 0, lambda: _copies(options, x)
@@ -68,6 +72,24 @@ def _multiply(options: Options, cases: list[tuple[np.ndarray, QuantizedArray]], 
 def _products(options: Options, cases: list[tuple[np.ndarray, QuantizedArray]], precision: str) -> float:
     expected = [x.astype(np.float64) @ np.asarray(w).T for x, w in cases]
     return float(np.max(list(map(relative_error, _multiply(options, cases, precision), expected))))
+
+
+def _gradient(options: Options, w: QuantizedArray) -> float:
+    dy, x = np.random.default_rng(0).standard_normal((5, _ROWS), np.float32), np.zeros((5, _DEPTH), np.float32)
+    backward = Compiled(lambda dy: jax.linear_transpose(lambda x: matmul(x, w, precision="exact"), x)(dy)[0], options)
+    return relative_error(backward(dy), dy.astype(np.float64) @ np.asarray(w))
+
+
+def _around_matmuls(options: Options, x: np.ndarray) -> float:
+    """Against the same ops outside `compile`, where they are plain JAX. The cache's float16 sets the bound."""
+
+    def step(heads: Any, cache: Any) -> Any:
+        turned = nn.rope(nn.rms_norm(heads, x[0, :128]), 90)
+        attended = nn.attention(turned, nn.update_cache(cache, turned[:, :2], heads[:, 2:], 90), 90)
+        return nn.top_k(nn.rms_norm(attended.reshape(-1, 512), x[1, :512]).reshape(-1), 200)[0]
+
+    arguments = x[:3, :512].reshape(3, 4, 128), x.reshape(2, 2, 100, 128).astype(np.float16)
+    return relative_error(Compiled(step, options)(*arguments), np.asarray(step(*arguments)))
 
 
 def _rows(options: Options, weights: list[QuantizedArray]) -> float:

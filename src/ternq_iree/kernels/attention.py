@@ -22,7 +22,8 @@ from ternq_iree.kernels.values import F32, I16, I32, Index, Value, ceil_div, con
 
 _NO_SCORE = -1e30  # finite, so that a part with nothing to see gives no NaN
 _CPU_BLOCK = 64  # positions
-_MOST_SPLITS = 16
+_MOST_SPLITS = 32
+_TEAMS = 4  # more were no faster on the H100
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,13 @@ class Attention:
         sizes = [size for size in range(4 if device.is_cpu else 8, 0, -1) if group % size == 0]
         if device.is_cpu:
             return dataclasses.replace(self, together=sizes[0])
-        splits = min(ceil_div(device.units, self.key_heads), ceil_div(self.context, TEAM), _MOST_SPLITS)
+        splits = min(ceil_div(2 * device.units, self.key_heads), ceil_div(self.context, TEAM), _MOST_SPLITS)
         if not few:
-            groups = self.key_heads * ceil_div(self.tokens or 512, 8)
-            splits = min(splits, max(1, device.units // groups)) if self.tokens else 1
-        for together, teams in itertools.product(sizes if (self.tokens or 4) >= 4 else [1], (4,) if few else (8, 4)):
-            plan = dataclasses.replace(self, together=together, teams=teams, splits=splits)
-            if teams * TEAM <= device.max_threads and plan._shared_bytes <= device.shared_bytes:
+            groups = self.key_heads * ceil_div(self.tokens or 1, _TEAMS)
+            splits = min(splits, max(1, 2 * device.units // groups)) if self.tokens else 1
+        for together in sizes if (self.tokens or _TEAMS) >= _TEAMS else [1]:
+            plan = dataclasses.replace(self, together=together, teams=_TEAMS, splits=splits)
+            if plan._shared_bytes <= device.shared_bytes:
                 return plan
         raise TernqError(f"{device.arch} lacks the shared memory for heads of {self.queries.size}; name your arch=")
 

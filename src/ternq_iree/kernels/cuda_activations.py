@@ -5,10 +5,11 @@ import functools
 from ternq_iree.kernels import cuda_isa, floats, gpu_isa
 from ternq_iree.kernels.builder import Buffer, Builder
 from ternq_iree.kernels.cuda_fragments import WARP, copy_rows, load_activation_operands
+from ternq_iree.kernels.gpu_teams import Teams
 from ternq_iree.kernels.operands import ACTIVATIONS, RESIDUAL
 from ternq_iree.kernels.problem import Matmul
 from ternq_iree.kernels.staging import CHUNK, Fragments
-from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, fma, maximum, minimum
+from ternq_iree.kernels.values import F32, I32, Index, Value, ceil_div, constant, fma, maximum, minimum
 
 _TOKENS = Fragments.TOKENS
 _LIMBS = {"f32": 3, "f16": 2, "bf16": 1}  # of 8 significant bits each
@@ -52,6 +53,7 @@ class RawActivations:
 
     def __init__(self, problem: Matmul, columns: int, with_gain: bool = False):
         self._problem, self._columns, self._with_gain = problem, columns, with_gain
+        self._is_single = columns == 1  # then the lanes of all 8 columns share the rounding of that token
         self._dtype = "f32" if problem.prepared else problem.input
         self._quad_words = 4 if self._dtype == "f32" else 2
         self._row_words = problem.format.block // 4 * self._quad_words
@@ -69,16 +71,24 @@ class RawActivations:
             copy_rows(shared, row, gain, lambda _: block * self._row_words, 1, self._row_words, lane, WARP)
 
     def squares(self, k: Builder, shared: Buffer, at: Index, group: int) -> Value:
-        """The sum over the lane's activations."""
-        first, *rest = (value for quad in self._quads(k, shared, at, group, 0) for value in quad)
-        return functools.reduce(lambda total, value: fma(value, value, total), rest, first * first)
+        """The sum over one quad of each chunk, in the same order whether or not the lanes share the chunks out."""
+        quads = self._quads(k, shared, at, group, 0, self._is_single)
+        sums = [functools.reduce(lambda total, v: fma(v, v, total), quad, constant(0, F32)) for quad in quads]
+        for level in range((self._problem.group // CHUNK).bit_length() - 1):
+            if self._is_single:
+                sums = [sums[0] + gpu_isa.from_other_lane(k.device, sums[0], 4 << level)]
+            else:
+                sums = list(map(Value.__add__, sums[::2], sums[1::2]))
+        return sums[0]
 
-    def _quads(self, k: Builder, shared: Buffer, at: Index, group: int, octet: int | None) -> list[list[Value]]:
-        """The lane's four float32 activations of each chunk. With no octet, their gains."""
+    def _quads(
+        self, k: Builder, shared: Buffer, at: Index, group: int, octet: int | None, shared_out: bool = False
+    ) -> list[list[Value]]:
+        """The lane's four float32 activations of each chunk, or of only one. With no octet, their gains."""
         size, lane = self._problem.group, k.thread % WARP
         column = self._columns if octet is None else minimum(lane // 4 + octet * _TOKENS, self._columns - 1)
-        row = at + column * self._pitch + lane % 4 * self._quad_words
-        firsts = range(group * size, (group + 1) * size, CHUNK)
+        row = at + column * self._pitch + lane % (size // 4 if shared_out else 4) * self._quad_words
+        firsts = range(group * size, (group + 1) * size, size if shared_out else CHUNK)
         loaded = [shared.load(row + first // 4 * self._quad_words, self._quad_words).lanes() for first in firsts]
         if self._dtype == "f32":
             return [[word.bitcast(F32) for word in words] for words in loaded]
@@ -98,17 +108,18 @@ class RawActivations:
         self, k: Builder, shared: Buffer, at: Index, first_token: Index, group: int, octet: int
     ) -> tuple[list[Value], list[Value]]:
         """As `StagedActivations.operands`, to the bit."""
-        lane, quads = k.thread % WARP, self._quads(k, shared, at, group, octet)
+        lane, quads = k.thread % WARP, self._quads(k, shared, at, group, octet, self._is_single)
         if self._with_gain:
-            gains = self._quads(k, shared, at, group, None)
+            gains = self._quads(k, shared, at, group, None, self._is_single)
             quads = [list(map(Value.__mul__, *pair)) for pair in zip(quads, gains, strict=True)]
-        # The four lanes of a token hold its whole group between them.
-        peaks = [functools.reduce(cuda_isa.larger_magnitude, quad) for quad in zip(*quads, strict=True)]
+        peaks = [functools.reduce(cuda_isa.larger_magnitude, quad) for quad in quads]
         peak = functools.reduce(cuda_isa.larger_magnitude, peaks).bitcast(I32)
-        for distance in (1, 2):
-            peak = maximum(peak, cuda_isa.from_lane(peak, lane ^ distance))
+        # A token's whole group is in the warp, or in its four lanes.
+        peak = cuda_isa.warp_maximum(peak) if self._is_single else Teams(k, 4).combined("peaks", maximum, peak)
         factor, scale = floats.int8_scaling(k.device, peak)
         b = [gpu_isa.pack_bytes(k.device, [floats.round_to_bytes(k.device, v * factor) for v in q]) for q in quads]
-        if self._columns == 1:
-            return b, [scale, scale]
+        if self._is_single:
+            return [cuda_isa.from_lane(b[0], lane % 4 + 4 * c) for c in range(self._problem.group // CHUNK)], [
+                scale
+            ] * 2
         return b, [cuda_isa.from_lane(scale.bitcast(I32), lane % 4 * 8 + 4 * side).bitcast(F32) for side in (0, 1)]

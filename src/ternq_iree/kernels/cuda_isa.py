@@ -158,6 +158,11 @@ def larger_magnitude(peak: Value, value: Value) -> Value:
     )[0]
 
 
+def warp_maximum(value: Value) -> Value:
+    """Unsigned. Needs sm_80."""
+    return _ptx("redux.sync.max.u32 $0, $1, -1;", [I32], [value], pure=True)[0]
+
+
 def mask_and_flip(value: Value, mask: int, flip: int) -> Value:
     """`value & mask ^ flip` in one instruction. With two constants, `ptxas` would make it two."""
     return _ptx("lop3.b32 $0, $1, $2, $3, 0x6A;", [I32], [value, constant(mask, I32), constant(flip, I32)], pure=True)[

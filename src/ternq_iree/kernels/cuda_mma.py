@@ -260,8 +260,8 @@ class CudaMma(_SplitDepth):
         return dataclasses.replace(self, fused=int(self.fused or takes_norm))._shrunk(problem, device)
 
     def misfit(self, problem: Matmul, device: Device) -> str | None:
-        if self.fused and problem.prepared and problem.norm_eps is None:
-            return "a rotation or a gate needs a dispatch of its own"
+        if self.fused and problem.prepared and (problem.norm_eps is None or self.octets > 1):
+            return "a rotation, a gate, or the norm of more than 8 tokens needs a dispatch of its own"
         return super().misfit(problem, device)
 
     def staging(self, problem: Matmul) -> Fragments | None:

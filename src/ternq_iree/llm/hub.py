@@ -21,13 +21,15 @@ def locate(source: str | os.PathLike[str]) -> Path:
     repository, wanted = name.groups()
     try:
         try:
-            files = huggingface_hub.list_repo_files(repository)
-        except Exception as error:  # offline, what was downloaded before still serves
-            if (cached := huggingface_hub.try_to_load_from_cache(repository, wanted or "config.json")) is None:
-                raise error from None
-            return Path(cached)
+            files, folder = huggingface_hub.list_repo_files(repository), None
+        except Exception:  # offline, what was downloaded before still serves
+            cached = [repo for repo in huggingface_hub.scan_cache_dir().repos if repo.repo_id == repository]
+            if not cached or "main" not in cached[0].refs:
+                raise
+            folder = cached[0].refs["main"].snapshot_path
+            files = [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
         chosen = _model_files(files, wanted)
-        folder = Path(huggingface_hub.snapshot_download(repository, allow_patterns=chosen))
+        folder = folder or Path(huggingface_hub.snapshot_download(repository, allow_patterns=chosen))
     except Exception as error:  # the client's errors have no common base
         raise TernqError(f"{source} is no local path, and cannot be had from Hugging Face: {error}") from None
     return folder / chosen[0] if chosen[0].endswith(".gguf") else folder

@@ -15,6 +15,7 @@ import numpy as np
 import ternq_iree as tq
 from ternq_iree.artifacts.folder import MANIFEST
 from ternq_iree.errors import TernqError
+from ternq_iree.formats import check_precision
 from ternq_iree.llm import hub, vocabulary
 from ternq_iree.llm.sampling import Sampling
 from ternq_iree.llm.sequence import Sequence, Sizes
@@ -57,6 +58,7 @@ class Model:
             raise TernqError(f"Model.load has no option {min(unknown)!r}")
         if context is not None and (type(context) is not int or context < 2):
             raise TernqError(f"context must be an integer from 2 on, got {context!r}")
+        check_precision(precision)
         path = hub.locate(source)
         if (path / MANIFEST).exists():
             return cls._from_artifact(path, context, precision, **options)

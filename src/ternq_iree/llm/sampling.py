@@ -29,14 +29,14 @@ class Sampling:
             ("top_p", numbers.Real, "above 0 and at most 1", lambda n: 0 < n <= 1),
             ("seed", numbers.Integral | None, "None or an integer from 0 on", lambda n: n is None or n >= 0),
         ):
-            if not isinstance(value := getattr(self, name), kind) or not holds(value):  # type: ignore[arg-type]
+            if not isinstance(value := getattr(self, name), kind) or not holds(value):
                 raise TernqError(f"{name} must be {rule}, got {value!r}")
 
     @property
     def knobs(self) -> np.ndarray:
         """As `choose` takes them."""
         kept = 1 if self.temperature == 0 else min(self.top_k or 2**24, 2**24)
-        return np.float32([max(self.temperature, 1e-6), kept, self.top_p])
+        return np.array([max(self.temperature, 1e-6), kept, self.top_p], np.float32)
 
     @property
     def fits_device(self) -> bool:

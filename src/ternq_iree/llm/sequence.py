@@ -1,7 +1,6 @@
 """One run of tokens through a model: its attention cache, and the calls that extend it."""
 
 from collections.abc import Callable, Iterator
-from collections.abc import Sequence as Tokens
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,13 +39,13 @@ class Sequence:
         self._sizes, self._function, self.position = sizes, function, 0
         self._caches: list[Any] = [np.zeros(sizes.cache, np.float16)] * sizes.layers
 
-    def feed(self, tokens: Tokens[int]) -> None:
+    def feed(self, tokens: np.ndarray) -> None:
         while len(tokens):
             # A large chunk is worth its padding from a quarter on.
             size = max((n for n in self._sizes.prefills if 4 * len(tokens) > n), default=self._sizes.prefills[0])
             self._caches, tokens = self._call(f"prefill{size}", size, tokens), tokens[size:]
 
-    def score(self, tokens: Tokens[int]) -> np.ndarray:
+    def score(self, tokens: np.ndarray) -> np.ndarray:
         """Feeds the tokens, and gives their logits."""
         logits = np.empty((len(tokens), self._sizes.vocabulary), np.float32)
         size = next((n for n in self._sizes.scorings if n >= len(tokens)), self._sizes.scorings[-1])
@@ -90,7 +89,7 @@ class Sequence:
         self.position += 1
         return state, logits
 
-    def _call(self, name: str, size: int, tokens: Tokens[int]) -> Any:
+    def _call(self, name: str, size: int, tokens: np.ndarray) -> Any:
         chunk = np.asarray(tokens[:size], np.int32)
         result = self._function(name)(np.pad(chunk, (0, size - len(chunk))), np.int32(self.position), self._caches)
         self.position += len(chunk)
