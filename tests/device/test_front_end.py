@@ -32,7 +32,7 @@ def test_a_layer_with_pytrees_in_and_out(target, dtype, bound):
 
     x = gaussian(2, 3, 128).astype(dtype)
     actual = tq.compile(lambda inputs, bias: layer(inputs, exact, bias=bias), target=target)({"x": x}, bias=0.5)
-    expected = layer({"x": x.astype(np.float32)}, lambda x: x @ DENSE.T, bias=0.5)
+    expected = layer({"x": x.astype(np.float32)}, lambda x: np.asarray(x) @ DENSE.T, bias=0.5)
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     assert actual["y"].dtype == dtype
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
