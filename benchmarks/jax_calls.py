@@ -53,6 +53,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tokens", type=int, nargs="+")
     parser.add_argument("--format", default="q1_0")
+    parser.add_argument("--forward-only", action="store_true", help="the backward pass takes minutes on a CPU")
     options = parser.parse_args()
     device = detect.require("llvm-cpu" if jax.default_backend() == "cpu" else "cuda").device
     workload = Workload(random_weights(FORMATS[options.format], 17408, 5120), not device.is_cpu)
@@ -66,7 +67,7 @@ def main():
         times["compile"] = time_matmul(workload, tokens, "int8", Options(device), None, BUDGET_SECONDS).microseconds
         times["XLA bfloat16"], theirs = chained(lambda x, w: x @ w.T, x.astype(jnp.bfloat16), halves, min(length, 12))
         assert max(workload.error(y), workload.error(theirs)) <= 1e-2
-        for precision, bound in (("int8", 1e-2), ("exact", 1e-5)):
+        for precision, bound in () if options.forward_only else (("int8", 1e-2), ("exact", 1e-5)):
             multiply = functools.partial(backward, precision=precision)
             times[f"backward, {precision}"], dx = chained(multiply, dy, copies, length)
             assert relative_error(dx[-4:], np.float64(dy[-4:]) @ dense) <= bound

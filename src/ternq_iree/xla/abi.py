@@ -53,7 +53,7 @@ CALLS = {
 }
 
 # A loaded kernel. `function` is IREE's entry point on a CPU, and a CUkernel on CUDA. `tasks` limits the CPU threads.
-KERNEL = Struct("kernel", "key next function buffers x y z threads shared_bytes tasks")
+KERNEL = Struct("kernel", "key next function buffers x y z threads shared_bytes tasks result_bytes")
 BUCKETS = 1024
 # What Python fills in for the handlers: C functions, messages, and lists of kernels by their keys' low bits.
 MESSAGES = {
@@ -61,7 +61,7 @@ MESSAGES = {
     "unknown_kernel": "this ternq_iree kernel is not loaded: lower the function in the process that runs it",
     "no_memory": "ternq_iree cannot allocate memory",
 }
-FUNCTIONS = "malloc", "free", "sched_yield", "cuLaunchKernel", "cuGetErrorString"
+FUNCTIONS = "malloc", "free", "madvise", "sched_yield", "cuLaunchKernel", "cuGetErrorString"
 TABLE = Struct("table", f"{' '.join([*FUNCTIONS, *MESSAGES])} kernels*{BUCKETS}")
 
 

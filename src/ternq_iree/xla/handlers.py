@@ -22,6 +22,7 @@ from ternq_iree.xla.abi import API, KERNEL, TABLE, Struct
 
 _MOST_BUFFERS = 8
 _INTERNAL_ERROR = 13
+_HUGE_PAGE, _MADV_HUGEPAGE = 2 << 20, 14
 _CAPTURABLE = 1  # the trait that lets XLA record a call into a CUDA graph
 # One call's work on a CPU. It begins with IREE's dispatch state, and its counters have a cache line to themselves.
 _JOB = Struct("job", f"sizes*3 constants bindings lengths kernel groups buffers*{_MOST_BUFFERS} claimed finished users")
@@ -159,6 +160,7 @@ def _launch_on_cpu(call: _Call, kernel: Value) -> None:
         _store(job, 1 << 32 | 1, x << 32 | 1, counts | z << 32 | y, 0, buffers, 0, kernel, x * y * z)
         _store(job + _JOB.offset("claimed"), 0, 0, tasks)
         call.write_buffers(buffers)
+        _ask_for_huge_pages(kernel, buffers)
 
         def start_helper(_: Index, mine: list[Value]) -> list[Value]:
             call.ask("ThreadPool_Schedule", call.context, _symbol("task"), job)
@@ -171,6 +173,15 @@ def _launch_on_cpu(call: _Call, kernel: Value) -> None:
         _work(job)
         loop_while(lambda _: _add(job, "finished", 0) < x * y * z, lambda _: [_call(_entry("sched_yield"))], [shares])
         _leave(job, shares)
+
+
+def _ask_for_huge_pages(kernel: Value, buffers: Value) -> None:
+    """XLA maps a large result anew in each call, and faulting it in page by page would add a third to a prefill."""
+    size = _field(kernel, KERNEL, "result_bytes")
+    with when(size >= 2 * _HUGE_PAGE):
+        result = _load(buffers + (_field(kernel, KERNEL, "buffers") - 1) * 8)
+        start, end = (result + _HUGE_PAGE - 1) // _HUGE_PAGE, (result + size) // _HUGE_PAGE
+        _call(_entry("madvise"), start * _HUGE_PAGE, (end - start) * _HUGE_PAGE, _MADV_HUGEPAGE)
 
 
 def _work(job: Value) -> None:

@@ -26,7 +26,7 @@ _lock = threading.Lock()
 
 def load(launch: Launch, target: str, alone: bool) -> int:
     """Gives the key by which a custom call names the kernel: the same in every process. `alone` wakes no threads."""
-    digest = hashlib.sha256(launch.code + repr((launch.grid, alone)).encode()).digest()
+    digest = hashlib.sha256(launch.code + repr((launch.grid, launch.shape, alone)).encode()).digest()
     key = int.from_bytes(digest[:7], "little")
     with _lock:
         _table().add(key, launch, target, alone)
@@ -58,7 +58,7 @@ class _Table:
         function = _first_export(launch.code) if target == CPU else _cuda_kernel(launch)
         bucket = abi.TABLE.offset("kernels") // 8 + key % abi.BUCKETS
         shape = *launch.grid, launch.threads, launch.shared_bytes, 1 if alone else math.prod(launch.grid)
-        words = key, self._words[bucket], function, len(launch.operands) + 1, *shape
+        words = key, self._words[bucket], function, len(launch.operands) + 1, *shape, launch.result.nbytes
         self._kept[key] = kernel = (ctypes.c_uint64 * (abi.KERNEL.size // 8))(*words)
         self._words[bucket] = ctypes.addressof(kernel)  # last, since handlers read the list without a lock
 
