@@ -96,7 +96,8 @@ class FakeXla:
         monkeypatch.setattr(loading, "_first_export", lambda _: count)
         monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)
         handler = table._handlers["llvm-cpu"]
-        table.add(self.KEY, loading.Launch("", [], [], "", [self.GROUPS, 1, 1], 1, 0, b""), "llvm-cpu", alone=False)
+        launch = loading.Launch("", [], [], "float32", [self.GROUPS, 1, 1], 1, 0, b"")
+        table.add(self.KEY, launch, "llvm-cpu", alone=False)
         key = self.pointer_to(self.struct(abi.SCALAR, value=self.pointer_to(self.KEY)))
         attrs = [abi.ATTRS.size, 0, 1, 0, 0, key]
         frame = self.struct(abi.FRAME, api=api, args=args_size, rets=abi.RETS.size, attrs=attrs)
