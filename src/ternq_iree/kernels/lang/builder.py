@@ -17,6 +17,7 @@ from ternq_iree.kernels.lang.signature import TOKENS, KernelSignature
 from ternq_iree.kernels.lang.values import I32, I64, Index, Type, Value, as_value, from_lanes, minimum, pooled_constants
 
 _UNBOUNDED = 2**31 - 1  # the size declared for every binding: kernels bound their own accesses
+_THREADS_WITH_ALL_REGISTERS = 256  # on one multiprocessor of CUDA
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,7 @@ class Builder:
             y = z * device.max_groups[1] + y
             self._is_in_grid = y < rows
         self.group_x, self.group_y = x, y
+        self.whole = self  # also in a `part`, or when `shifted`
 
     def emit_body(self) -> None:
         """A surplus workgroup skips it with all its threads, so none waits at a barrier."""
@@ -319,10 +321,22 @@ def emit_executable(kernel: Kernel, device: Device, symbol: str) -> None:
             function.attributes["translation_info"] = ir.Attribute.parse(
                 f"#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{size}>"
             )
+            if device.target == CUDA and _has_registers_to_spare(kernel, device):
+                function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(I32.mlir, 1)
             with ir.InsertionPoint(entry := function.add_entry_block()), pooled_constants(entry):
                 Builder(kernel, device, layout).emit_body()
                 func.ReturnOp([])
         hal.ExecutableSourceEndOp()
+
+
+def _has_registers_to_spare(kernel: Kernel, device: Device) -> bool:
+    """Whether all its workgroups run at once, however many they take. Unless `ptxas` is told so, it saves registers
+    by starting each load just before its use, and a small kernel then waits for one load after another."""
+    if kernel.tokens is None:
+        return False
+    x, y = kernel.grid(kernel.tokens)
+    residents = max(1, _THREADS_WITH_ALL_REGISTERS // kernel.threads)
+    return isinstance(x, int) and isinstance(y, int) and x * y <= residents * device.units
 
 
 def _emit_grid(kernel: Kernel, device: Device, region: Any) -> None:
