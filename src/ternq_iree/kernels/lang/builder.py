@@ -31,6 +31,7 @@ class Kernel:
     body: Callable[["Builder"], None]
     threads: int = 1
     subgroup: int = 0  # the size that it needs, if it needs one
+    per_unit: int = 0  # on CUDA, the workgroups that must find registers on one multiprocessor, if it says
 
     @property
     def full_signature(self) -> KernelSignature:
@@ -321,8 +322,8 @@ def emit_executable(kernel: Kernel, device: Device, symbol: str) -> None:
             function.attributes["translation_info"] = ir.Attribute.parse(
                 f"#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{size}>"
             )
-            if device.target == CUDA and _has_registers_to_spare(kernel, device):
-                function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(I32.mlir, 1)
+            if device.target == CUDA and (kernel.per_unit or _has_registers_to_spare(kernel, device)):
+                function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(I32.mlir, kernel.per_unit or 1)
             with ir.InsertionPoint(entry := function.add_entry_block()), pooled_constants(entry):
                 Builder(kernel, device, layout).emit_body()
                 func.ReturnOp([])
