@@ -1,11 +1,12 @@
 """A GPU's own instructions, each behind one small function."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from iree.compiler.dialects import gpu, llvm, math
 
 from ternq_iree.core.devices import CUDA, ROCM, Device
-from ternq_iree.kernels.lang.builder import thread_number
+from ternq_iree.kernels.isa import cuda_isa
+from ternq_iree.kernels.lang.builder import Builder, thread_number
 from ternq_iree.kernels.lang.values import BOOL, F16, I32, I64, Value, constant, intrinsic, operation
 
 
@@ -56,6 +57,20 @@ def settled(device: Device, values: list[Value]) -> list[Value]:
     values = list(map(pinned, values))
     llvm.CallIntrinsicOp(None, "llvm.amdgcn.sched.barrier", [constant(0, I32).mlir], [], [])
     return values
+
+
+def after_loads(k: Builder) -> Callable[[Value], Value]:
+    """Gives a value unchanged, but so that work on it waits until all earlier loads have started.
+
+    `ptxas` would put those off whose results are needed later. It moves arithmetic across a barrier, but no load.
+    """
+    if k.device.target != CUDA:
+        return lambda value: value
+    shared = k.scratch(k.threads)
+    shared.store(k.thread, constant(0, I32))
+    cuda_isa.sync_warp()
+    zero = shared.load(k.thread)
+    return lambda value: (value.bitcast(I32) ^ zero).bitcast(value.type)
 
 
 def opaque(value: Value) -> Value:

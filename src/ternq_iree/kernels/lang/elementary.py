@@ -6,7 +6,7 @@ from typing import Any
 
 from ternq_iree.core.devices import CUDA, Device
 from ternq_iree.kernels.lang.floats import MAGIC, MAGIC_BITS
-from ternq_iree.kernels.lang.values import F32, I32, Value, constant, fma, intrinsic, operation, select
+from ternq_iree.kernels.lang.values import F32, I32, Value, constant, fma, from_lanes, intrinsic, operation, select
 
 LOG2_E = math.log2(math.e)
 _LARGEST_EXPONENT = 125.0
@@ -35,10 +35,21 @@ def native_exp2(device: Device, x: Value) -> Value:
     return intrinsic("nvvm.ex2.approx.ftz.f32" if device.target == CUDA else "amdgcn.exp2", F32, x)
 
 
-def softplus(x: Value) -> Value:
+def quick_sigmoid(device: Device, x: Value) -> Value:
+    """By a GPU's approximate instructions."""
+    if x.type.lanes:
+        return from_lanes([quick_sigmoid(device, lane) for lane in x.lanes()])
+    exponent = x * -LOG2_E
+    if device.target == CUDA:
+        return _quick_reciprocal(native_exp2(device, exponent) + 1.0)
+    exponent = select(exponent.above(_LARGEST_EXPONENT), _LARGEST_EXPONENT, exponent)  # for Vulkan's division
+    return 1.0 / (native_exp2(device, exponent) + 1.0)
+
+
+def softplus(device: Device, x: Value) -> Value:
     """log(1 + e**x), by way of log(1 + y) = 2 atanh(y / (2 + y))."""
     small = exp2_by_series(larger(x, 0.0 - x) * -LOG2_E)
-    ratio = small / (small + 2.0)
+    ratio = small * _quick_reciprocal(small + 2.0) if device.target == CUDA else small / (small + 2.0)
     series = _polynomial(ratio * ratio, [2 / (2 * n + 1) for n in range(8)])
     return fma(ratio, series, select(x.above(0.0), x, 0.0))
 
@@ -62,6 +73,11 @@ def larger(a: Value, b: Value) -> Value:
 def larger_number(device: Device, a: Value, b: Value) -> Value:
     """`larger` in one instruction of a GPU, for where it does not matter what a NaN gives."""
     return operation("spirv.GL.FMax" if device.is_spirv else "arith.maxnumf", F32, a, b)
+
+
+def _quick_reciprocal(x: Value) -> Value:
+    """Within 1 ulp. CUDA's exact division branches, and holds up all around it."""
+    return intrinsic("nvvm.rcp.approx.ftz.f", F32, x)
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

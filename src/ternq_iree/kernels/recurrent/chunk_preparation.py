@@ -8,7 +8,7 @@ from ternq_iree.kernels.lang import floats
 from ternq_iree.kernels.lang.builder import Builder, Kernel, barrier, loop, when
 from ternq_iree.kernels.lang.signature import KernelSignature
 from ternq_iree.kernels.lang.values import F32, Index, Value, constant, fma, from_lanes, minimum, select
-from ternq_iree.kernels.recurrent.chunks import CHUNK, ERASERS, PIECE, SEEKERS, FromNothing, QuickHead, Records
+from ternq_iree.kernels.recurrent.chunks import CHUNK, ERASERS, PIECE, SEEKERS, FromNothing, Records
 from ternq_iree.kernels.recurrent.delta_net import KEY, QUERY, VALUE, DeltaNet, Head
 
 _LANES = 4
@@ -46,7 +46,7 @@ class _Workgroup:
 
     def emit(self) -> None:
         k, problem = self._k, self._problem
-        head = QuickHead(k, problem, 0, problem.value_head(k.group_x, 0), self._sequence)
+        head = Head(k, problem, 0, problem.value_head(k.group_x, 0), self._sequence)
         with when(self._first < head.count):
             columns = self._column(head, QUERY) + self._column(head, KEY)
             self._store_column(0, columns)
@@ -98,7 +98,7 @@ class _Workgroup:
 
     def _take_head(self, within: Index, queries: list[Value], keys: list[Value]) -> None:
         k, records, number = self._k, self._records, self._problem.value_head(self._k.group_x, within)
-        head = QuickHead(k, self._problem, 0, number, self._sequence)
+        head = Head(k, self._problem, 0, number, self._sequence)
         values, first_row = self._column(head, VALUE), records.row(k.group_y, number)
         with when(k.thread < CHUNK):
             place = self._first + k.thread

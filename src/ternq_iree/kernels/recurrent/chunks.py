@@ -21,32 +21,17 @@ multiplied, so strong ones give zero, and never a difference of large logarithms
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from ternq_iree.core.devices import CUDA, Device
-from ternq_iree.kernels.lang import elementary
+from ternq_iree.core.devices import Device
 from ternq_iree.kernels.lang.builder import Builder, Kernel, when
 from ternq_iree.kernels.lang.collectives import Collective
 from ternq_iree.kernels.lang.signature import KernelSignature
-from ternq_iree.kernels.lang.values import F32, Index, Value, ceil_div, constant, fma, from_lanes, intrinsic, select
+from ternq_iree.kernels.lang.values import F32, Index, Value, ceil_div, constant, fma
 from ternq_iree.kernels.recurrent.delta_net import DeltaNet, Head, dot
 
 CHUNK = 16  # the least that matrix units take. The work of `FromNothing` on a token grows with it
 PIECE = 8  # float16 numbers that move together
 ERASERS, SEEKERS = range(2)  # a value head's tiles. The seekers are `Q - echoes`
 _LANES = 4
-_LARGEST_EXPONENT = 125.0  # Vulkan's division takes divisors up to 2**126
-
-
-class QuickHead(Head):
-    """Its SiLU takes a GPU's approximate instructions. CUDA's exact division branches, and holds up all around it."""
-
-    def _silu(self, x: Value) -> Value:
-        if x.type.lanes:
-            return from_lanes(list(map(self._silu, x.lanes())))
-        exponent = x * -elementary.LOG2_E
-        if self._device.target == CUDA:
-            return x * intrinsic("nvvm.rcp.approx.ftz.f", F32, elementary.native_exp2(self._device, exponent) + 1.0)
-        exponent = select(exponent.above(_LARGEST_EXPONENT), _LARGEST_EXPONENT, exponent)
-        return x / (elementary.native_exp2(self._device, exponent) + 1.0)
 
 
 class FromNothing:
@@ -148,7 +133,7 @@ class Finish:
     def _emit(self, k: Builder) -> None:
         size, records, sharers = self.problem.size, Records(self.problem), Collective(k, self.problem.size // _LANES)
         sequence, first = records.place(k)
-        head, feature = QuickHead(k, self.problem, _LANES, k.group_x, sequence), k.thread % sharers.size * _LANES
+        head, feature = Head(k, self.problem, _LANES, k.group_x, sequence), k.thread % sharers.size * _LANES
         tokens = [k.thread // sharers.size + turn for turn in range(0, CHUNK, k.threads // sharers.size)]
         reads, is_whole = [], self.problem.length is not None and self.problem.length % CHUNK == 0
         for row in (records.row(k.group_y, k.group_x, token) for token in tokens):

@@ -20,7 +20,18 @@ from typing import NamedTuple
 from ternq_iree.kernels.lang import elementary
 from ternq_iree.kernels.lang.builder import Buffer, Builder, Kernel
 from ternq_iree.kernels.lang.signature import KernelSignature
-from ternq_iree.kernels.lang.values import F32, Index, Value, as_value, constant, fma, minimum, operation, select
+from ternq_iree.kernels.lang.values import (
+    F32,
+    Index,
+    Value,
+    as_value,
+    constant,
+    fma,
+    minimum,
+    operation,
+    pick,
+    select,
+)
 
 INPUTS = "qkv", "gate", "beta", "alpha", "conv", "rate", "dt_bias", "gain"
 QUERY, KEY, VALUE = SIDES = range(3)
@@ -81,6 +92,21 @@ class Factors(NamedTuple):
         return news, fma(news, self.overlap, by_query * self.decay) * self.query
 
 
+class Window(NamedTuple):
+    """What the convolution takes for a run of tokens."""
+
+    first: Index
+    inputs: list[Value]  # as they are stored, even for a new sequence
+    weights: list[Value]
+
+
+Delay = Callable[[Value], Value]  # see `gpu_isa.after_loads`
+
+
+def at_once(value: Value) -> Value:
+    return value
+
+
 class Head:
     """A value head of a sequence in the buffers, by default the workgroup's. It moves `lanes` features at a time."""
 
@@ -108,7 +134,7 @@ class Head:
         if isinstance(slot, Value):  # padding reads some slot, and uses nothing of it
             self.count, slot = select(slot < problem.slots, self.count, 0), minimum(slot, problem.slots - 1)
         self.advances = self.count >= 1
-        self.is_new = given["position"].equals(0) if "position" in given else None
+        self.position = given.get("position")
         rows = self._size + len(SIDES) * (problem.taps - 1)
         self.memory = (self._head + slot * problem.heads) * (rows * self._size)
 
@@ -117,70 +143,113 @@ class Head:
         return self._k.bind("state", F32)
 
     def remembered(self, at: Index, lanes: int = 0) -> Value:
-        """From the state, which is zeros to a new sequence."""
-        stored = self.state.load(at, lanes)
-        return stored if self.is_new is None else select(self.is_new, 0.0, stored)
+        return self.unless_new(self.state.load(at, lanes))
+
+    def unless_new(self, stored: Value, late: Delay = at_once) -> Value:
+        """The state is zeros to a new sequence."""
+        return stored if self.position is None else select(late(self.position).equals(0), 0.0, stored)
 
     def convolved(self, token: Index, side: int, feature: Index) -> Value:
         """After the SiLU."""
         return self.convolved_run(token, 1, side, feature)[0]
 
     def convolved_run(self, first: Index, count: int, side: int, feature: Index) -> list[Value]:
-        """Of so many tokens, whose inputs are read once. Those past the end repeat the last input."""
-        taps, at = self._problem.taps, self._channels[side] + feature
+        return list(map(self.silu, self.mixed(self.window(first, count, side, feature))))
+
+    def window(self, first: Index, count: int, side: Index, feature: Index) -> Window:
+        """For so many tokens, whose inputs are read once. Those past the end repeat the last input."""
+        taps, at = self._problem.taps, pick(side, self._channels) + feature
         weights = [self._load("conv", at + tap * self._problem.channels) for tap in range(taps)]
         inputs = [self._input(as_value(first) + row, side, feature) for row in range(taps - 1)]
         inputs += [self._token(as_value(first) + token, side, feature) for token in range(count)]
-        return [self._silu(dot(inputs[token : token + taps], weights)) for token in range(count)]
+        return Window(first, inputs, weights)
+
+    def mixed(self, window: Window, late: Delay = at_once) -> list[Value]:
+        """Each token's convolution."""
+        taps, weights = self._problem.taps, list(map(late, window.weights))
+        inputs = self._cleared(window.first, window.inputs[: taps - 1], late) + window.inputs[taps - 1 :]
+        return [dot(inputs[token : token + taps], weights) for token in range(len(inputs) - taps + 1)]
 
     def gates(self, token: Index) -> tuple[Value, Value]:
         """The decay and the share."""
-        k, at = self._k, self._head + (token + self._first_token) * self._problem.heads
-        beta, alpha = (k.bind(name, F32).load(at) for name in ("beta", "alpha"))
-        rate, dt_bias = (k.bind(name, F32).load(self._head) for name in ("rate", "dt_bias"))
+        return self.gates_of(*self.gate_inputs(token))
+
+    def gate_inputs(self, token: Index) -> list[Value]:
+        at = self._head + (token + self._first_token) * self._problem.heads
+        places = {"beta": at, "alpha": at, "rate": self._head, "dt_bias": self._head}
+        return [self._k.bind(name, F32).load(place) for name, place in places.items()]
+
+    def gates_of(self, beta: Value, alpha: Value, rate: Value, dt_bias: Value) -> tuple[Value, Value]:
         # A decay near 1 acts for thousands of tokens, and so would the bias of a GPU's own exponential.
-        decay = elementary.exp2_by_series(rate * elementary.LOG2_E * elementary.softplus(alpha + dt_bias))
-        return decay, 1.0 / (elementary.exp2(k.device, beta * -elementary.LOG2_E) + 1.0)
+        step = elementary.softplus(self._device, alpha + dt_bias)
+        decay = elementary.exp2_by_series(rate * elementary.LOG2_E * step)
+        if not self._device.is_cpu:
+            return decay, elementary.quick_sigmoid(self._device, beta)
+        return decay, 1.0 / (elementary.exp2(self._device, beta * -elementary.LOG2_E) + 1.0)
 
     def unit_factor(self, squares: Value) -> Value:
         return operation("math.rsqrt", F32, squares + self._problem.eps)
 
-    def factors(self, token: Index, query_squares: Value, key_squares: Value, overlap: Value) -> Factors:
-        key, query = self.unit_factor(key_squares), self.unit_factor(query_squares)
-        return Factors(*self.gates(token), key, query * self._size**-0.5, overlap)
+    def lengths(self, query_squares: Value, key_squares: Value, overlap: Value) -> tuple[Value, Value, Value]:
+        """The factors after the gates."""
+        return self.unit_factor(key_squares), self.unit_factor(query_squares) * self._size**-0.5, overlap
+
+    def gate(self, token: Index, feature: Index) -> Value:
+        """Before the SiLU."""
+        return self._load("gate", feature + self._row(token) + self._head * self._size)
+
+    def gain(self, feature: Index) -> Value:
+        return self._load("gain", feature)
 
     def store_result(self, token: Index, feature: Index, read: Value, squares: Value) -> None:
         """`squares` is the sum over the whole head."""
-        k, problem = self._k, self._problem
-        first = feature + (token + self._first_token) * (problem.heads * self._size)
-        gate = self._silu(self._load("gate", first + self._head * self._size))
-        gain = self._load("gain", feature)
-        result = read * elementary.norm_factor(squares, self._size, problem.eps) * gain * gate
-        is_real = as_value(token) < self.count
-        k.bind("result", F32, lanes=4).store(first + self._place * self._size, select(is_real, result, 0.0))
+        self.store_gated(token, feature, read, squares, self.silu(self.gate(token, feature)) * self.gain(feature))
+
+    def store_gated(self, token: Index, feature: Index, read: Value, squares: Value, gate_and_gain: Value) -> None:
+        result = read * elementary.norm_factor(squares, self._size, self._problem.eps) * gate_and_gain
+        at = feature + self._row(token) + self._place * self._size
+        self._k.bind("result", F32, lanes=4).store(at, select(as_value(token) < self.count, result, 0.0))
 
     def advance_history(self, feature: Index) -> None:
         """When no thread needs the old one any more."""
-        places = [(row, side) for row in range(self._problem.taps - 1) for side in SIDES]
-        rows = [self._input(self.count + row, side, feature) for row, side in places]
-        for (row, side), vector in zip(places, rows, strict=True):
+        for side, rows in enumerate([self.next_history(side, feature) for side in SIDES]):
+            self.store_history(side, feature, rows)
+
+    def next_history(self, side: Index, feature: Index) -> list[Value]:
+        """If the state advances. A single token's loads are then those of its window."""
+        count = as_value(1) if self._problem.length == 1 else self.count
+        return self._cleared(count, [self._input(count + row, side, feature) for row in range(self._problem.taps - 1)])
+
+    def store_history(self, side: Index, feature: Index, rows: list[Value]) -> None:
+        for row, vector in enumerate(rows):
             self.state.store(self._history(row, side) + feature, vector)
 
-    def _silu(self, x: Value) -> Value:
+    def silu(self, x: Value) -> Value:
+        if not self._device.is_cpu:
+            return x * elementary.quick_sigmoid(self._device, x)
         return x / (elementary.exp2(self._device, x * -elementary.LOG2_E) + 1.0)
 
-    def _history(self, row: Index, side: int) -> Index:
+    def _row(self, token: Index) -> Index:
+        """In the gate and the result."""
+        return (token + self._first_token) * (self._problem.heads * self._size)
+
+    def _history(self, row: Index, side: Index) -> Index:
         return self.memory + (row * len(SIDES) + side + self._size) * self._size
 
-    def _input(self, row: Value, side: int, feature: Index) -> Value:
+    def _cleared(self, first: Index, inputs: list[Value], late: Delay = at_once) -> list[Value]:
+        """The inputs from that row on, without the history of an earlier sequence."""
+        kept = self._problem.taps - 1
+        return [select(first + row < kept, self.unless_new(x, late), x) for row, x in enumerate(inputs)]
+
+    def _input(self, row: Value, side: Index, feature: Index) -> Value:
         """Of the history followed by the tokens."""
         kept = self._problem.taps - 1
-        earlier = self.remembered(self._history(minimum(row, kept - 1), side) + feature, self._lanes)
+        earlier = self.state.load(self._history(minimum(row, kept - 1), side) + feature, self._lanes)
         return select(row < kept, earlier, self._token(select(row < kept, 0, row - kept), side, feature))
 
-    def _token(self, token: Value, side: int, feature: Index) -> Value:
+    def _token(self, token: Value, side: Index, feature: Index) -> Value:
         row = minimum(token, self.length - 1) + self._first_token
-        return self._load("qkv", row * self._problem.channels + self._channels[side] + feature)
+        return self._load("qkv", row * self._problem.channels + pick(side, self._channels) + feature)
 
     def _load(self, name: str, at: Index) -> Value:
         return self._k.bind(name, F32, lanes=min(self._lanes, 4)).load(at, self._lanes)

@@ -51,7 +51,7 @@ class CpuDeltaNet:
                 loop(size // LANES, lambda number, _: convolve(token, number))
                 query, key = whole(QUERY), whole(KEY)
                 sums = (dot(*pair).reduce("ADD") for pair in ((query, query), (key, key), (query, key)))
-                factors = head.factors(token, *sums)
+                factors = Factors(*head.gates(token), *head.lengths(*sums))
                 loop(size // strip, lambda number, _: advance_strip(factors, number * strip))
             store_token(head, token, sides[VALUE], 0, size)
 
@@ -61,8 +61,8 @@ class CpuDeltaNet:
 
 def over_tokens(head: Head, size: int, steps: Index, take: Callable[[Index, list[Value]], None]) -> None:
     """The steps, after a new sequence's memory is cleared and before the history advances."""
-    if head.is_new is not None:
-        with when(head.is_new & head.advances):
+    if head.position is not None:
+        with when(head.position.equals(0) & head.advances):
             loop(size, lambda row, _: head.state.store(head.memory + row * size, constant(0, F32 * size)))
     loop(steps, take)
     with when(head.advances):

@@ -1,20 +1,44 @@
 """Gated DeltaNet on any GPU. A head's memory stays in the workgroup's registers from the first token to the last.
 
-A few tokens at a time take seats in shared memory. There a thread has four features of one token, for the convolution
-before the steps and for the norm after them. In the steps it has a part of one column of the memory.
+A few tokens at a time take seats in shared memory. A thread has another share in each phase:
+
+| Phase | A thread has |
+|---|---|
+| The convolution and the gate | One feature of some sides, in all seats |
+| The sums over a token, before the steps and after | Four features of one seat |
+| The steps | A part of four columns of the memory |
+
+For one token the time is that of the trips to memory. So all loads start before any is used, the small ones first: the
+work on those is then done while the memory arrives.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from ternq_iree.core.devices import Device
+from ternq_iree.core.devices import METAL, Device
+from ternq_iree.kernels.isa import gpu_isa
 from ternq_iree.kernels.lang.builder import Builder, Kernel, barrier, loop, when
 from ternq_iree.kernels.lang.collectives import Collective
 from ternq_iree.kernels.lang.values import F32, Index, Value, ceil_div, fma, from_lanes, minimum, select
-from ternq_iree.kernels.recurrent.delta_net import KEY, QUERY, SIDES, VALUE, DeltaNet, Factors, Head, dot
+from ternq_iree.kernels.recurrent.delta_net import (
+    KEY,
+    QUERY,
+    SIDES,
+    VALUE,
+    Delay,
+    DeltaNet,
+    Factors,
+    Head,
+    at_once,
+    dot,
+)
 
 _LANES = 4
-_LEAST_ROWS = 32  # of a thread's part of a column
+_GATE = len(SIDES)  # in shared memory it is a fourth side, and includes the gain
+_PARTS = 8  # of a column. They order its sums, so they do not depend on the tokens
+_IN_WARP = 8
+_SEATS = 8
 
 
 @dataclass(frozen=True)
@@ -22,77 +46,148 @@ class GpuDeltaNet:
     problem: DeltaNet
 
     def kernel(self, device: Device) -> Kernel:
-        """The parts of a column order its sums, so they do not depend on the tokens."""
-        size = self.problem.size
-        parts = min(size // _LEAST_ROWS, device.max_threads // size, 4 if device.is_nvidia else 2)
-        return self.problem.kernel(lambda k: _Workgroup(k, self.problem, parts).emit(), parts * size)
+        threads = min(_PARTS * self.problem.size // _LANES, device.max_threads)
+        return self.problem.kernel(lambda k: _Workgroup(k, self.problem).emit(), threads)
+
+
+class _Columns:
+    """How threads share the memory. On NVIDIA a warp has whole columns, and elsewhere neighbours have a whole row."""
+
+    def __init__(self, k: Builder, size: int):
+        self._k, self._quads = k, size // _LANES
+        self.parts = k.threads // self._quads
+        self._in_warp = _IN_WARP if k.device.is_nvidia else 1
+        self._across = k.device.subgroup // self._in_warp if k.device.is_nvidia else self._quads
+        self._layer = k.thread // (self._quads * self._in_warp)
+        self.part = self._layer * self._in_warp + k.thread // self._across % self._in_warp
+        strip = k.thread // (self._across * self._in_warp) % (self._quads // self._across)
+        self.first = (strip * self._across + k.thread % self._across) * _LANES
+        # The parts take turns at fours of rows, so that their reads of a key are neighbours.
+        self.fours = [self.part * _LANES + first for first in range(0, size, self.parts * _LANES)]
+        self.rows = [four + i for four in self.fours for i in range(_LANES)]
+        self._layers, self._size = self.parts // self._in_warp, size
+        self._shared = k.scratch(2 * self._layers * size, F32, _LANES) if self._layers > 1 else None
+
+    def totals(self, sums: list[Value]) -> list[Value]:
+        """Over the parts, with the same bits in each."""
+        for bit in range(self._in_warp.bit_length() - 1):
+            flip = self._across << bit
+            sums = [s + from_lanes([gpu_isa.from_other_lane(self._k.device, x, flip) for x in s.lanes()]) for s in sums]
+        if (shared := self._shared) is None:
+            return sums
+        firsts = [self.first + number * self._layers * self._size for number in range(len(sums))]
+        with when((self.part % self._in_warp).equals(0)):
+            for first, own in zip(firsts, sums, strict=True):
+                shared.store(first + self._layer * self._size, own)
+        barrier()
+        parts = [[shared.load(first + n * self._size, _LANES) for n in range(self._layers)] for first in firsts]
+        barrier()
+        return [functools.reduce(Value.__add__, each) for each in parts]
 
 
 class _Workgroup:
-    def __init__(self, k: Builder, problem: DeltaNet, parts: int):
-        self._k, self._size, self._head = k, problem.size, Head(k, problem, _LANES)
-        self._token_sharers, self._column_sharers = Collective(k, self._size // _LANES), Collective(k, parts)
-        self._seat, self._feature = k.thread // self._token_sharers.size, k.thread % self._token_sharers.size * _LANES
-        self._seats, self._column = k.threads // self._token_sharers.size, k.thread // parts
-        # The parts take turns at fours of rows, so that their reads of a key are neighbours.
-        self._fours = [k.thread % parts * _LANES + first for first in range(0, self._size, parts * _LANES)]
-        words = self._seats * self._size
-        self._sides = [k.scratch(words, F32, 0 if side == VALUE else _LANES) for side in SIDES]
+    def __init__(self, k: Builder, problem: DeltaNet):
+        self._k, self._size, self._head = k, problem.size, Head(k, problem, 0)
+        self._columns, self._token_sharers = _Columns(k, self._size), Collective(k, self._size // _LANES)
+        self._seats = min(problem.length or _SEATS, _SEATS, self._columns.parts)
+        self._seat, self._quad = k.thread // self._token_sharers.size, k.thread % self._token_sharers.size * _LANES
+        self._feature, groups = k.thread % self._size, k.threads // self._size
+        self._own_sides = [k.thread // self._size + first for first in range(0, _GATE + 1, groups)]
+        self._sides = k.scratch((_GATE + 1) * self._seats * self._size, F32)
         self._factors = k.scratch(self._seats * len(Factors._fields), F32)
+        # Shuffles let warps without a seat pass by.
+        seated = ceil_div(self._seats * self._token_sharers.size, 32) * 32
+        self._sums_tokens = k.thread < seated if k.device.is_nvidia and seated < k.threads else True
 
     def emit(self) -> None:
-        head = self._head
-        places = [head.memory + self._column + (four + i) * self._size for four in self._fours for i in range(_LANES)]
-        memory = loop(ceil_div(head.length, self._seats), self._take_tokens, [head.remembered(at) for at in places])
-        with when(head.advances):
-            for at, number in zip(places, memory, strict=True):
-                head.state.store(at, number)
-            with when(self._seat.equals(0)):
-                head.advance_history(self._feature)
+        head, columns = self._head, self._columns
+        state = self._k.bind("state", F32, 0 if self._k.device.target == METAL else _LANES)  # it has one width there
+        places = [
+            head.memory + columns.first + (four + i) * self._size for four in columns.fours for i in range(_LANES)
+        ]
 
-    def _take_tokens(self, turn: Index, memory: list[Value]) -> list[Value]:
-        """A seat past the last token repeats it, and has no result."""
-        head, first = self._head, turn * self._seats
-        token, own = minimum(self._seat + first, head.length - 1), self._seat * self._size + self._feature
-        vectors = [head.convolved(token, side, self._feature) for side in SIDES]
-        query, key = vectors[QUERY].lanes(), vectors[KEY].lanes()
-        sums = [self._over_token(role, *pair) for role, pair in enumerate(((query, query), (key, key), (query, key)))]
-        for side in SIDES:
-            self._sides[side].store(own, vectors[side])
-        with when(self._feature.equals(0)):
-            for number, factor in enumerate(head.factors(token, *sums)):
-                self._factors.store(self._seat * len(Factors._fields) + number, factor)
-        barrier()
+        def take_turn(turn: Index, memory: list[Value]) -> list[Value]:
+            self._fetch(turn * self._seats)(at_once)
+            memory = self._take_tokens(turn * self._seats, memory)
+            barrier()
+            return memory
+
+        turns = ceil_div(head.length, self._seats)
+        seat_tokens = self._fetch(0) if isinstance(turns, int) and turns == 1 else None
+        stored = [state.load(at, _LANES) for at in places]
+        histories = [head.next_history(minimum(side, VALUE), self._feature) for side in self._own_sides]
+        late = gpu_isa.after_loads(self._k)
+        if seat_tokens:
+            seat_tokens(late)
+        memory = [head.unless_new(numbers, late) for numbers in stored]
+        memory = self._take_tokens(0, memory) if seat_tokens else loop(turns, take_turn, memory)
+        with when(head.advances):
+            for at, numbers in zip(places, memory, strict=True):
+                state.store(at, numbers)
+            for side, history in zip(self._own_sides, histories, strict=True):
+                with when(side < _GATE):
+                    head.store_history(side, self._feature, history)
+
+    def _at(self, side: Index, seat: Index) -> Index:
+        return (side * self._seats + seat) * self._size
+
+    def _fetch(self, first: Index) -> Callable[[Delay], None]:
+        """Starts the loads for the tokens from `first` on, and gives what seats them. Spare seats repeat the last."""
+        head, feature, seat = self._head, self._feature, minimum(self._seat, self._seats - 1)
+        gain, for_gates = head.gain(feature), head.gate_inputs(minimum(seat + first, head.length - 1))
+        runs = [head.window(first, self._seats, minimum(side, VALUE), feature) for side in self._own_sides]
+        gates = [head.gate(minimum(first + n, head.length - 1), feature) for n in range(self._seats)]
+
+        def seat_tokens(late: Delay) -> None:
+            for side, run in zip(self._own_sides, runs, strict=True):
+                is_gate = side is self._own_sides[-1] and side.equals(_GATE)
+                for number, (mixed, gate) in enumerate(zip(head.mixed(run, late), gates, strict=True)):
+                    activated = head.silu(select(is_gate, gate, mixed))
+                    self._sides.store(
+                        self._at(side, number) + feature, select(is_gate, activated * late(gain), activated)
+                    )
+            # By all threads, since the loads would follow into a branch.
+            for number, factor in enumerate(head.gates_of(*map(late, for_gates))):
+                self._factors.store(seat * len(Factors._fields) + number, factor)
+            barrier()
+            with when(self._sums_tokens):
+                query, key = (self._sides.load(self._at(side, seat) + self._quad, _LANES) for side in (QUERY, KEY))
+                pairs = (query, query), (key, key), (query, key)
+                sums = [self._over_token(role, *pair) for role, pair in enumerate(pairs)]
+                with when((self._seat < self._seats) & self._quad.equals(0)):
+                    for number, factor in enumerate(head.lengths(*sums), 2):
+                        self._factors.store(seat * len(Factors._fields) + number, factor)
+            barrier()
+
+        return seat_tokens
+
+    def _take_tokens(self, first: Index, memory: list[Value]) -> list[Value]:
+        """A single token's step is taken even for padding, whose memory is not stored."""
+        head, seat = self._head, minimum(self._seat, self._seats - 1)
         steps = select(head.count < first, 0, minimum(head.count - first, self._seats))
-        memory = loop(steps, self._step, memory)
+        memory = loop(1 if self._seats == 1 else steps, self._step, memory)
         barrier()
-        read = self._sides[VALUE].load(own, _LANES)
-        squares = self._over_token(len(sums), read.lanes(), read.lanes())
-        with when(self._seat + first < head.length):
-            head.store_result(token, self._feature, read, squares)
+        with when(self._sums_tokens):
+            read, gate = (self._sides.load(self._at(side, seat) + self._quad, _LANES) for side in (VALUE, _GATE))
+            squares = self._over_token("reads", read, read)
+            with when((self._seat < self._seats) & (self._seat + first < head.length)):
+                head.store_gated(seat + first, self._quad, read, squares, gate)
         return memory
 
-    def _over_token(self, role: int, a: list[Value], b: list[Value]) -> Value:
-        return self._token_sharers.all_reduce(role, Value.__add__, dot(a, b))
+    def _over_token(self, role: object, a: Value, b: Value) -> Value:
+        return self._token_sharers.all_reduce(role, Value.__add__, dot(a.lanes(), b.lanes()))
 
     def _step(self, seat: Index, memory: list[Value]) -> list[Value]:
         """What is read takes the value's place."""
-        count, sharers = len(Factors._fields), self._column_sharers
+        count, columns = len(Factors._fields), self._columns
+        value = self._sides.load(own := columns.first + self._at(VALUE, seat), _LANES)
+        key, query = (
+            [x for four in columns.fours for x in self._sides.load(four + self._at(side, seat), _LANES).lanes()]
+            for side in (KEY, QUERY)
+        )
+        products = columns.totals([dot(memory, key), dot(memory, query)])
         factors = Factors(*(self._factors.load(seat * count + number) for number in range(count)))
-        value = self._sides[VALUE].load(own := self._column + seat * self._size)
-        products = [self._times_memory(side, seat, memory) for side in (KEY, QUERY)]
-        if sharers.size > 1:
-            products = [sharers.all_reduce(role, Value.__add__, product) for role, product in enumerate(products)]
         news, read = factors.step(value, *products)
-        with when((self._k.thread % sharers.size).equals(0)):
-            self._sides[VALUE].store(own, read)
-        key = [lane for four in self._own_fours(KEY, seat) for lane in four.lanes()]
-        return [fma(feature, news, number * factors.decay) for feature, number in zip(key, memory, strict=True)]
-
-    def _own_fours(self, side: int, seat: Index) -> list[Value]:
-        return [self._sides[side].load(four + seat * self._size, _LANES) for four in self._fours]
-
-    def _times_memory(self, side: int, seat: Index, memory: list[Value]) -> Value:
-        """In four sums, which do not wait for each other."""
-        fours = [from_lanes(memory[first : first + _LANES]) for first in range(0, len(memory), _LANES)]
-        return functools.reduce(Value.__add__, dot(self._own_fours(side, seat), fours).lanes())
+        with when(columns.part.equals(0)):
+            self._sides.store(own, read)
+        return [fma(news, feature, row * factors.decay) for feature, row in zip(key, memory, strict=True)]
