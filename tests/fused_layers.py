@@ -65,6 +65,21 @@ def delta_net_inputs(tokens, is_rotated):
     return Case(lambda x: [tq.matmul(tq.nn.rms_norm(x, gain), w) for w in weights], (x,), check)
 
 
+def rotations(tokens, depth, block, name="pq2_0"):
+    """Of x itself, of its norm and of a GLU."""
+    (w, dense), turn, gain = random_weights(name, (40, depth)), rotation(depth, block), gaussian(depth, seed=2)
+    w, x, gate = with_rotation(w, turn), gaussian(tokens, depth) * 3, gaussian(tokens, depth, seed=3) * 3
+
+    def function(x, gate):
+        return [tq.matmul(each, w, group_size=64) for each in (x, tq.nn.rms_norm(x, gain), jax.nn.silu(gate) * x)]
+
+    def check(results, kernel):
+        for y, given in zip(results, (x, reference.rms_norm(x, gain, 1e-6), gate * sigmoid(gate) * x), strict=True):
+            assert error(y, product(rotated(given, turn), dense, kernel, name, 64)) <= ROUNDED
+
+    return Case(function, (x, gate), check)
+
+
 def feed_forward(tokens, name="q1_0", precision="int8", group=64, width=768):
     """Where the `width` is no whole blocks, a norm stands in for the down projection."""
     shapes = (width, 512), (width, 512), (40, 768)

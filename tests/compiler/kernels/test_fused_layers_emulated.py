@@ -39,6 +39,26 @@ def test_experts_on_cuda_give_a_token_the_same_bits_alone(tmp_path):
     assert all(same_bits(one, both[:1]) for one, both in zip(alone, together, strict=True))
 
 
+@pytest.mark.parametrize(
+    ("depth", "block"),
+    [(3072, 1024), *(pytest.param(*case, marks=pytest.mark.long) for case in [(384, 2), (1280, 256), (4096, 4096)])],
+)
+def test_rotations_on_cuda_give_a_token_the_same_bits_alone(depth, block, tmp_path):
+    alone, together = (
+        emulated(
+            fused_layers.rotations(n, depth, block), test_cuda_emulated.launcher, "cuda", "sm_90", tmp_path / str(n)
+        )
+        for n in (1, 2)
+    )
+    assert all(same_bits(one, both[:1]) for one, both in zip(alone, together, strict=True))
+
+
+@pytest.mark.long
+def test_a_prefills_rotations_on_cuda(tmp_path):
+    """One workgroup takes a whole token, and its last turn is short."""
+    emulated(fused_layers.rotations(33, 2560, 512), test_cuda_emulated.launcher, "cuda", "sm_90", tmp_path)
+
+
 @full_sweep
 @pytest.mark.parametrize("name", CASES)
 def test_on_metal(name, tmp_path):

@@ -114,3 +114,9 @@ def test_thin_matmuls_without_a_packed_one(target):
     for y, w in zip(results, matrices, strict=True):
         assert error(y, product(expected, w)) <= fused_layers.UNROUNDED
     assert sum(each.ops.count("thin_matmul") for each in compiled.explain().dispatches) == 4
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("tokens", [3, 40])
+def test_rotations_of_the_largest_models_blocks(device, tokens):
+    checked(fused_layers.rotations(tokens, 5120, 1024), device, is_invariant=tokens <= 8)

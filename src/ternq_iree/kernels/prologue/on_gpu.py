@@ -1,12 +1,13 @@
 """Rotation and staging of activations on a GPU. Each thread takes a share of neighbouring activations."""
 
 import functools
+from collections.abc import Callable
 
 from ternq_iree.core.devices import Device
 from ternq_iree.core.errors import TernqError
 from ternq_iree.kernels.isa import gpu_isa
-from ternq_iree.kernels.lang import floats
-from ternq_iree.kernels.lang.builder import Buffer, Builder, Kernel, barrier, loop, when
+from ternq_iree.kernels.lang import elementary, floats
+from ternq_iree.kernels.lang.builder import Buffer, Builder, Kernel, loop, when
 from ternq_iree.kernels.lang.collectives import Collective
 from ternq_iree.kernels.lang.values import (
     F32,
@@ -20,84 +21,106 @@ from ternq_iree.kernels.lang.values import (
     minimum,
     select,
 )
+from ternq_iree.kernels.prologue.hadamard import hadamard
 from ternq_iree.kernels.prologue.prologue import Prologue
 from ternq_iree.kernels.prologue.sources import Plain
 from ternq_iree.kernels.prologue.staging import CHUNK, BitPlanes, Columns, Fragments, Staging
 from ternq_iree.kernels.resident import stages as resident
-from ternq_iree.kernels.schedule import INVARIANT_TOKENS
 from ternq_iree.kernels.tiles.unpack import EACH_BYTE
+
+_FEW_TOKENS = 32  # up to here a prologue's time is that of one thread
+_THREADS = 256  # with a norm
+_MOST_UNROLLED = 8  # shares of a thread, whose loads are then in flight together
+_PLENTY_QUADS = True
 
 
 def kernel(prologue: Prologue, device: Device) -> Kernel:
-    # A norm's workgroups each read the whole token, so they are large.
-    shares = prologue.depth // _share(prologue)
-    wanted = 0 if prologue.norm_eps is None else min(1 << (shares - 1).bit_length(), 4096 // _share(prologue))
-    if device.joins_dispatches and prologue.tokens and prologue.tokens <= INVARIANT_TOKENS:
-        wanted = min(wanted, resident.THREADS)
-    threads = max(64, min(wanted, device.max_threads), prologue.rotation_block // CHUNK)
+    # A norm's workgroups each read the whole token, so they are large. With many tokens one takes all of it.
+    share, has_norm = _share(prologue), prologue.norm_eps is not None
+    shares = prologue.depth // share
+    wanted = min(1 << (shares - 1).bit_length(), _THREADS, device.max_threads) if has_norm else 0
+    threads = max(64, wanted, prologue.rotation_block // share)
     if threads > device.max_threads:
         raise TernqError(
             f"{device.arch} rotates blocks of at most {device.max_threads * CHUNK}, got {prologue.rotation_block}; "
             "name your device with arch="
         )
-    return prologue.kernel(lambda k: _emit(k, prologue), ceil_div(shares, threads), threads)
+    width, turns = ceil_div(shares, threads), 1
+    if has_norm and share == 4 and (prologue.tokens or 0) > _FEW_TOKENS and width <= _MOST_UNROLLED:
+        width, turns = 1, width
+    return prologue.kernel(lambda k: _emit(k, prologue, turns), width, threads)
 
 
 def _share(prologue: Prologue) -> int:
     """For tensor cores a quad, which gives more threads and contiguous loads, unless the work is light and plenty."""
-    is_plenty = isinstance(prologue.source, Plain) and (prologue.tokens or 0) > 32
-    return 4 if isinstance(prologue.staging, Fragments) and not (prologue.rotation or is_plenty) else CHUNK
+    is_light = isinstance(prologue.source, Plain) and prologue.norm_eps is None
+    is_plenty = (is_light or not _PLENTY_QUADS) and (prologue.tokens or 0) > _FEW_TOKENS
+    fits = prologue.rotation_block <= 4 * resident.THREADS
+    return 4 if isinstance(prologue.staging, Fragments) and fits and not is_plenty else CHUNK
 
 
-def _emit(k: Builder, prologue: Prologue) -> None:
-    staging, token, share = prologue.staging, k.group_y, _share(prologue)
+def _emit(k: Builder, prologue: Prologue, turns: int) -> None:
+    """A thread takes `turns` shares. All their loads come first, since gains and signs are far away, in DRAM."""
+    share, x = _share(prologue), prologue.source.reader(k, prologue.depth)
     shares = prologue.depth // share
-    number = k.group_x * k.threads + k.thread
-    position, row = minimum(number, shares - 1) * share, token * prologue.depth
-    x, result = prologue.source.reader(k, prologue.depth), k.bind("result", lanes=4)
+    steps = ceil_div(shares, k.threads)
 
-    def signed(values: list[Value]) -> list[Value]:
-        signs = prologue.signs(k)
-        factors = [sign for quad in range(0, CHUNK, 4) for sign in signs.load(position + quad, 4).lanes()]
-        return [value * factor for value, factor in zip(values, factors, strict=True)]
-
-    unrotated = prologue.unrotated_position(position)
-    source, target = (position, unrotated) if prologue.inverse else (unrotated, position)
-    quads = [x(token, source + quad, 4) for quad in range(0, share, 4)]
+    def quads(load: Callable[[Index, int], Value], first: Index) -> list[Value]:
+        return [load(first + quad, 4) for quad in range(0, share, 4)]
 
     def squares_of(vectors: list[Value], number: Value) -> Value:
         return select(number < shares, functools.reduce(Value.__add__, (v * v for v in vectors)).reduce("ADD"), 0.0)
 
     def add_squares(step: Index, sums: list[Value]) -> list[Value]:
         other = k.thread + step * k.threads
-        first = minimum(other, shares - 1) * share
-        return [sums[0] + squares_of([x(token, first + quad, 4) for quad in range(0, share, 4)], other)]
+        return [sums[0] + squares_of(quads(of_token, minimum(other, shares - 1) * share), other)]
 
-    def squares() -> Value:
-        steps = ceil_div(shares, k.threads)
-        own = squares_of(quads, number) if steps == 1 else loop(steps, add_squares, [constant(0, F32)])[0]
-        return Collective(k, k.threads).all_reduce("squares", Value.__add__, own)
+    of_token = functools.partial(x, k.group_y)
+    numbers = [k.thread + (k.group_x * turns + turn) * k.threads for turn in range(turns)]
+    positions = [minimum(number, shares - 1) * share for number in numbers]
+    unrotated = list(map(prologue.unrotated_position, positions))
+    sources, targets = (positions, unrotated) if prologue.inverse else (unrotated, positions)
+    signs = [_lanes(quads(prologue.signs(k).load, position)) if prologue.rotation else [] for position in positions]
+    given = [quads(of_token, source) for source in sources]
+    if prologue.norm_eps is not None:
+        gains = [quads(prologue.gain(k).load, source) for source in sources]
+        if steps == turns:
+            squares = functools.reduce(Value.__add__, map(squares_of, given, numbers))
+        else:
+            [squares] = loop(steps, add_squares, [constant(0, F32)], unroll=steps <= _MOST_UNROLLED)
+        squares = Collective(k, k.threads).all_reduce("squares", Value.__add__, squares)
+        factor = elementary.norm_factor(squares, prologue.depth, prologue.norm_eps)
+        given = [[v * factor * g for v, g in zip(*pair, strict=True)] for pair in zip(given, gains, strict=True)]
 
-    normalized = prologue.normalizer(k, squares)
-    values = [value for i, quad in enumerate(quads) for value in normalized(quad, source + 4 * i).lanes()]
-    if prologue.inverse:
-        values = signed(_hadamard(k, prologue, values))
-    elif prologue.rotation:
-        values = _hadamard(k, prologue, signed(values))
+    for number, target, values, own_signs in zip(numbers, targets, map(_lanes, given), signs, strict=True):
+        if prologue.inverse:
+            values = list(map(Value.__mul__, hadamard(k, prologue.rotation_block, values), own_signs))
+        elif prologue.rotation:
+            values = hadamard(k, prologue.rotation_block, list(map(Value.__mul__, values, own_signs)))
+        _store(k, prologue.staging, number, target, values)
 
+
+def _lanes(vectors: list[Value]) -> list[Value]:
+    return [lane for vector in vectors for lane in vector.lanes()]
+
+
+def _store(k: Builder, staging: Staging, number: Value, position: Value, values: list[Value]) -> None:
+    """The token's share of that number, if it has one."""
+    token, share, result = k.group_y, len(values), k.bind("result", lanes=4)
+    is_wanted = number < staging.depth // share
     if not isinstance(staging, Columns | Fragments):
-        with when(number < shares):
-            for quad in range(0, CHUNK, 4):
-                result.store(row + target + quad, from_lanes(values[quad : quad + 4]).bitcast(I32))
+        with when(is_wanted):
+            for quad in range(0, share, 4):
+                result.store(token * staging.depth + position + quad, from_lanes(values[quad : quad + 4]).bitcast(I32))
         return
 
     rounder, group_shares = Rounder(k, staging, share), staging.group // share
     if isinstance(staging, Columns):
-        return rounder.store_columns(result, token, number, values, number < shares)
+        return rounder.store_columns(result, token, number, values, is_wanted)
     codes, scale = rounder.round(values)
     record, column = staging.record(k.tokens, token, number // group_shares), token % staging.TOKENS
     within = number % group_shares * share
-    with when(number < shares):
+    with when(is_wanted):
         result.store(record + within // CHUNK * 32 + column * 4 + within % CHUNK // 4, _packed(k, codes))
         with when(within.equals(0)):
             k.bind("result", F32).store(record + staging.scale_offset + column, scale)
@@ -141,32 +164,3 @@ class Rounder:
 def _packed(k: Builder, codes: list[Value]) -> Value:
     words = [gpu_isa.pack_bytes(k.device, codes[quad : quad + 4]) for quad in range(0, len(codes), 4)]
     return from_lanes(words) if len(words) > 1 else words[0]
-
-
-def _hadamard(k: Builder, prologue: Prologue, values: list[Value]) -> list[Value]:
-    """Four levels of butterflies at a time in registers; between them, shared memory deals the values out anew."""
-    levels = prologue.rotation_block.bit_length() - 1
-    values = _butterflies(values, range(min(levels, 4)))
-    if levels > 4:
-        shared = k.scratch(k.threads * (CHUNK + 1), F32)
-
-        def places(low_bit: int) -> list[Index]:
-            """The 16 positions that differ in the four bits from `low_bit` on, padded to spread over the banks."""
-            first = (k.thread >> low_bit << low_bit + 4) + (k.thread & (1 << low_bit) - 1)
-            return [first + (first >> 4) + ((i << low_bit) + (i << low_bit >> 4)) for i in range(CHUNK)]
-
-        held = 0
-        for done in [*range(4, levels, 4), levels]:
-            low_bit = min(done, levels - 4) if done < levels else 0
-            for place, value in zip(places(held), values, strict=True):
-                shared.store(place, value)
-            barrier()
-            values, held = [shared.load(place) for place in places(low_bit)], low_bit
-            values = _butterflies(values, range(done - low_bit, 4) if done < levels else range(0))
-    return [value * prologue.rotation_block**-0.5 for value in values]
-
-
-def _butterflies(values: list[Value], bits: range) -> list[Value]:
-    for bit in bits:
-        values = [values[i ^ 1 << bit] - v if i >> bit & 1 else v + values[i ^ 1 << bit] for i, v in enumerate(values)]
-    return values

@@ -40,11 +40,14 @@ class Prologue:
     def signs(self, k: Builder) -> Buffer:
         return k.bind("signs", F32, lanes=4)
 
+    def gain(self, k: Builder) -> Buffer:
+        return k.bind("gain", F32, lanes=4)
+
     def normalizer(self, k: Builder, squares: Callable[[], Value]) -> Callable[[Value, Index], Value]:
         """For activations and their position. `squares` sums the squares of the whole token."""
         if self.norm_eps is None:
             return lambda value, _: value
-        gain = k.bind("gain", F32, lanes=4)
+        gain = self.gain(k)
         factor = elementary.norm_factor(squares(), self.depth, self.norm_eps)
         return lambda value, position: value * factor * gain.load(position, value.type.lanes)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ternq_iree.core.devices import Device
+from ternq_iree.core.devices import CUDA, Device
 from ternq_iree.kernels.lang import elementary, floats
 from ternq_iree.kernels.lang.builder import Buffer, Builder, barrier, loop, when
 from ternq_iree.kernels.lang.values import F32, Index, Value, as_value, ceil_div, fma, select
@@ -89,6 +89,9 @@ class Glu:
         if self.activation == "identity":
             return gate * up
         if self.activation in ("silu", "sigmoid"):
+            if device.target == CUDA:
+                share = elementary.quick_sigmoid(device, gate)
+                return (gate * share if self.activation == "silu" else share) * up
             divisor = elementary.exp2(device, gate * -elementary.LOG2_E) + 1.0
             return gate / divisor * up if self.activation == "silu" else up / divisor
         positive = select((0.0 - gate).above(0.0), 0.0, gate)

@@ -7,6 +7,7 @@ to the results. A token has workgroups of its own, so its bits do not depend on 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ternq_iree.core.devices import CUDA
 from ternq_iree.core.formats import Format
 from ternq_iree.core.layout import TILE_ROWS
 from ternq_iree.kernels.lang import elementary
@@ -26,12 +27,13 @@ from ternq_iree.kernels.lang.values import (
 )
 from ternq_iree.kernels.matmul.operands import WeightAddresses
 from ternq_iree.kernels.matmul.problem import Matmul
-from ternq_iree.kernels.prologue.sources import Reader, Source
+from ternq_iree.kernels.prologue.sources import Plain, Source
 from ternq_iree.kernels.prologue.staging import CHUNK
 from ternq_iree.kernels.tiles import unpack
 
 _ROWS = 4  # of a workgroup: one load holds a word of each
-_MOST_UNROLLED = 8  # steps, whose loads are then in flight together
+_PAIRS = True
+_MOST_UNROLLED = 10  # steps, whose loads are then in flight together
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,12 @@ class ThinMatmul:
         """For each token."""
         return ceil_div(self.rows, _ROWS)
 
-    def own_sums(self, k: Builder, x: Reader) -> list[Value]:
+    def own_sums(self, k: Builder, source: Source) -> list[Value]:
         """A thread's part of the token's squares, and of each of the workgroup's rows."""
-        lanes, first_row = CHUNK if k.device.is_cpu else 4, k.group_x * _ROWS
+        # With a pair of features to a thread, one load of a warp takes all that it needs of a tile's cache lines.
+        takes_pairs = _PAIRS and self.format is not None and k.device.target == CUDA and source == Plain("f32")
+        lanes, first_row = CHUNK if k.device.is_cpu else 2 if takes_pairs else 4, k.group_x * _ROWS
+        x = source.reader(k, self.depth)
         gain, weights, shares = k.bind("gain", F32, lanes=4), self._reader(k, first_row, lanes), self.depth // lanes
 
         def add_share(step: Index, sums: list[Value]) -> list[Value]:
@@ -78,7 +83,7 @@ class ThinMatmul:
         def read(position: Index) -> list[Value]:
             cell = addresses.codes_at(first_row // TILE_ROWS, position // fmt.block)
             at = cell + position % fmt.block // 2 * TILE_ROWS + first_row % TILE_ROWS
-            rows = zip(*(codes.load(at + word * TILE_ROWS, _ROWS).lanes() for word in range(2)), strict=True)
+            rows = zip(*(codes.load(at + word * TILE_ROWS, _ROWS).lanes() for word in range(lanes // 2)), strict=True)
             return [from_lanes([w for word in row for w in unpack.levels(k.device, fmt, word, 0)]) for row in rows]
 
         return read
@@ -94,7 +99,7 @@ def emit(k: Builder, matmuls: Sequence[ThinMatmul], first_group: int, source: So
         parts.append(part)
         first_group += matmul.workgroups
         with when(part.group_x < matmul.workgroups):
-            sums = matmul.own_sums(part, source.reader(part, matmul.depth))
+            sums = matmul.own_sums(part, source)
             if size > 1:
                 sums = [Collective(k, size).all_reduce("sums", Value.__add__, value) for value in sums]
             with when((thread % size).equals(0)):
