@@ -119,6 +119,23 @@ def gated_attention(tokens):
     return Case(function, (queries, gate), check)
 
 
+def attention_output(tokens, is_gated):
+    """With a residual and an epilogue. On a small GPU the context has few splits, which a mat-vec can join."""
+    (w, dense), cache, gain = random_weights("q1_0", (40, 256)), np.float16(gaussian(2, 1, 600, 64)), gaussian(40)
+    queries, gate, x = gaussian(tokens, 1, 4, 64, seed=2), gaussian(tokens, 256, seed=3) * 4, gaussian(tokens, 40) / 50
+
+    def function(queries, gate, x):
+        attended = tq.nn.attention(queries, cache[None], 500, slots=[0] * len(x)).reshape(gate.shape)
+        return [(x + tq.matmul(attended * jax.nn.sigmoid(gate) if is_gated else attended, w)) * gain]
+
+    def check(results, kernel):
+        attended = np.stack([reference.attention(each, *cache, 500) for each in queries]).reshape(gate.shape)
+        products = product(attended * sigmoid(gate) if is_gated else attended, dense, kernel, "q1_0")
+        assert error(results[0], (x + products) * gain) <= ROUNDED
+
+    return Case(function, (queries, gate, x), check)
+
+
 def embedding(name, depth, block):
     (w, dense), turn, ids = random_weights(name, (20, depth)), rotation(depth, block), np.int32([19, -20, 20])
     w = with_rotation(w, turn)

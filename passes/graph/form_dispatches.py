@@ -3,8 +3,8 @@
 | A region's root | What it takes in |
 |---|---|
 | An op on heads | The RMSNorm and the RoPE of its first operand |
-| Attention for a few tokens, on a GPU but not CUDA | Also the ternq.update_cache before it, with what that takes in |
-| A matmul | The matmuls merged with it, and an RMSNorm or a GLU if its kernel computes that |
+| Attention for a few tokens, on a GPU | Also the ternq.update_cache before it, with what that takes in |
+| A matmul | The matmuls merged with it, and an RMSNorm, a GLU or attention's join if its kernel computes that |
 | A GLU that its matmuls compute | Those two, with what they take in |
 | ternq.stage, before a matmul | Its prologue: the join of attention's splits, a GLU, an RMSNorm, and a rotation |
 | The first ternq.stage of an RMSNorm | Also that norm's thin matmuls. Without a stage, they get one |
@@ -23,7 +23,7 @@ from typing import Any
 from iree.compiler import ir
 
 from ternq_iree.core.definitions import DEFINITIONS
-from ternq_iree.core.devices import CPU, CUDA, Device
+from ternq_iree.core.devices import Device
 from ternq_iree.core.errors import TernqError
 from ternq_iree.core.options import Options
 from ternq_iree.dialect import ops
@@ -31,6 +31,8 @@ from ternq_iree.dialect.types import activations_type, attribute_of, rotation_of
 from ternq_iree.kernels.attention import choice as attention_choice
 from ternq_iree.kernels.attention.heads import HeadWriter
 from ternq_iree.kernels.matmul import choice as matmul_choice
+from ternq_iree.kernels.matmul.portable.integer import GpuDot
+from ternq_iree.kernels.matmul.problem import Matmul
 from ternq_iree.kernels.matmul.routes import Routes
 from ternq_iree.kernels.prologue.staging import CHUNK, Floats, Staging
 from ternq_iree.kernels.schedule import INVARIANT_TOKENS
@@ -127,7 +129,7 @@ class _Former:
         queries, members, roots = op.operands[0], before_heads(op), [op]
         problem = attention_of(op, heads_of(members, queries))
         is_small = problem.is_decoding and problem.sequences <= INVARIANT_TOKENS
-        if is_small and self._device.target not in (CPU, CUDA) and (update := _update_before(op)) is not None:
+        if is_small and not self._device.is_cpu and (update := _update_before(op)) is not None:
             members, roots = list(dict.fromkeys([*before_heads(update), *members])), [update, op]
             problem = dataclasses.replace(problem, writer=writer_of(update))
         choice = attention_choice.choose(problem, self._device)
@@ -149,6 +151,8 @@ class _Former:
             members = _up_to(x, plain_norm(x)) + members
         elif schedule.gates(problem):
             members = _up_to(x, ops.producer(ops.before_reshapes(x), ops.GATE)) + members
+        elif joining := self._joining(first, problem, schedule):
+            members = joining + members
         elif staging is not None and not (isinstance(staging, Floats) and is_plain_float):
             key = given, staging, first.block  # ops come in order, so the first user dominates the rest
             if key not in self._staged:
@@ -168,6 +172,22 @@ class _Former:
         for op in reversed([*products, gate]):  # so that the second matmul is seen to have gone
             if op not in group:
                 op.erase()
+
+    def _joining(self, matmul: Any, problem: Matmul, schedule: Any) -> list[Any]:
+        """The join of attention's splits, and any GLU after it, if the matmul takes them in with a new tiling."""
+        x, is_alone = unrounded(matmul.operands[0]), len(group_of(matmul)) == 1
+        if not (isinstance(schedule, GpuDot) and matmul.name == ops.MATMUL and is_alone and problem.tokens):
+            return []
+        gate = ops.producer(ops.before_reshapes(x), ops.GATE)
+        join = ops.producer(ops.before_reshapes(joined := gate.operands[1] if gate else x), ops.JOIN)
+        if join is None or problem.depth % join.result.type.shape[-1]:
+            return []
+        if gate is not None and ops.before_reshapes(gate.operands[0]) == join.result:  # a gate is read from memory
+            return []
+        if (fused := schedule.joining(problem, join.attributes["splits"].value, self._device)) is None:
+            return []
+        matmul.attributes["tiling"] = attribute_of(fused.tiling)
+        return _up_to(joined, join) + (_up_to(x, gate) if gate else [])
 
     def _routes(self, ids: Any, routes: Routes, block: Any) -> Any:
         """Once for the gate and the up projection, which have the same ids."""

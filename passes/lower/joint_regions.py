@@ -6,9 +6,11 @@ from typing import Any
 
 from ternq_iree.dialect import ops
 from ternq_iree.kernels.attention import choice as attention_choice
-from ternq_iree.kernels.attention.on_gpu import KEY_NAMES
+from ternq_iree.kernels.attention.new_rows import KEY_NAMES
+from ternq_iree.kernels.lang.signature import present
 from ternq_iree.kernels.lang.values import F32
 from ternq_iree.kernels.matmul import choice as matmul_choice
+from ternq_iree.kernels.matmul.portable.integer import JoiningDot
 from ternq_iree.kernels.matmul.portable.matvec import GatedMatVec
 from ternq_iree.kernels.matmul.portable.paired_rows import GATE_NAMES
 from ternq_iree.kernels.prologue.sources import Glu
@@ -23,6 +25,8 @@ def lowering_of(region: Region) -> Callable[[Region], list[Any]] | None:
     """None for any other region."""
     if region.root.name == ops.ATTENTION and region.member(ops.UPDATE_CACHE) is not None:
         return _update_and_attention
+    if region.root.name == ops.MATMUL and region.member(ops.JOIN) is not None:
+        return _join_and_matmul
     return _gated_matmuls if IN_MATMULS in region.root.attributes else None
 
 
@@ -36,6 +40,15 @@ def _gated_matmuls(region: Region) -> list[Any]:
     if first.name == ops.RMS_NORM:
         operands["gain"] = region.outside(first.operands[1])
     return region.dispatch(GatedMatVec(problem, schedule, Glu(region.setting("activation"))), operands)
+
+
+def _join_and_matmul(region: Region) -> list[Any]:
+    matmul, (source, operands) = region.root, region.source()
+    problem, schedule = problem_of(matmul), JoiningDot(**region.setting("tiling"), source=source)
+    operands |= region.weights(matmul.operands[1])
+    further = *present(residual=problem.residual), *problem.term_names
+    operands |= dict(zip(further, map(region.outside, list(matmul.operands)[2:]), strict=True))
+    return region.dispatch(Scheduled(problem, schedule), operands)
 
 
 def _update_and_attention(region: Region) -> list[Any]:

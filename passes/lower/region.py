@@ -83,7 +83,7 @@ class Region:
         depth, is_staged = activations_type(self.root.result).shape[-1], self.root.name == ops.STAGE
         name, group = (self.setting("form"), self.setting("group")) if is_staged else ("Floats", staging.CHUNK)
         form = getattr(staging, name)(depth, group)
-        (source, operands), (thin, weights) = self._source(), self._thin_matmuls()
+        (source, operands), (thin, weights) = self.source(), self._thin_matmuls()
         operands |= self._gain() | weights
         rotation, inverse, norm = None, False, self.member(ops.RMS_NORM)
         if (rotate := self.member(ops.ROTATE)) is not None:
@@ -105,8 +105,8 @@ class Region:
         norm = self.member(ops.RMS_NORM)
         return {} if norm is None else {"gain": self.outside(norm.operands[1])}
 
-    def _source(self) -> tuple[Source, dict[str, Any]]:
-        """With its operands."""
+    def source(self) -> tuple[Source, dict[str, Any]]:
+        """Of the activations, with its operands."""
         if (take := self.member(ops.TAKE)) is not None:
             unpacker, operands = self.unpacker(take)
             return Taken(unpacker), operands

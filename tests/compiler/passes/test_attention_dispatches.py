@@ -35,7 +35,7 @@ def kinds(batch, tokens, target, arch):
 def test_a_layer(sequences, tokens, target, arch):
     batched = kinds((sequences,), tokens, target, arch)
     assert batched == kinds((), sequences * tokens, target, arch)
-    if target == "vulkan-spirv" and sequences * tokens <= 8:
+    if target != "llvm-cpu" and sequences * tokens <= 8:
         assert [name for name in batched if "cache" in name] == ["cache_norm_rope_attention_32x128"]
     else:
         assert {"norm_rope_cache_8x128", "norm_rope_attention_32x128"} <= set(batched)

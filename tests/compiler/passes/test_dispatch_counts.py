@@ -57,8 +57,8 @@ BLOCKS = {
     ),
 }
 # Unrotated and rotated.
-COUNTS = {"delta_net": (3, 5), "attention": (5, 6), "feed_forward": (3, 4), "experts": (5, 6), "shared_expert": (6, 8)}
-PORTABLE_COUNTS = COUNTS | {"attention": (4, 5), "feed_forward": (2, 4)}
+COUNTS = {"delta_net": (3, 5), "attention": (4, 5), "feed_forward": (3, 4), "experts": (5, 6), "shared_expert": (6, 8)}
+PORTABLE_COUNTS = COUNTS | {"attention": (3, 5), "feed_forward": (2, 4)}
 GPUS = [("cuda", "sm_90"), ("vulkan-spirv", "nvidia")]
 # Bonsai 8B's.
 LAYER = [
@@ -134,6 +134,10 @@ def test_a_block(name, is_rotated, target, arch):
     ],
 )
 def test_a_layer_of_the_8b_shape(row):
-    """The BC-250 keeps its norms apart, and 16 KiB of shared memory cannot hold the down projection's activations."""
+    """The BC-250 keeps its norms apart, and 16 KiB of shared memory cannot hold the down projection's activations.
+
+    Where attention has few splits, an int8 mat-vec joins them.
+    """
     expected = 8 if row.float_rows else 7 if row.arch == "generic-dot" else 6
+    expected -= row.arch in ("nvidia", "intel", "generic-dot")
     assert sum(count(*decoding(block, False, LAYER_CONFIG), row.target, row.arch) for block in LAYER) == expected

@@ -139,7 +139,8 @@ def test_more_batch_axes_and_vmap_reach_the_kernels(target, batched):
     q, k = gaussian(2, 3, 2, 4, 64, seed=2), gaussian(2, 3, 2, 1, 64, seed=3)
     function = tq.compile(batched, target=target, donate_argnums=0)
     y, after = map(np.asarray, function(cache.copy(), q, k, position))
-    assert [d.kernel for d in function.explain().dispatches] == ["rope_cache_1x64", "rope_attention_4x64"]
+    kernels = ["rope_cache_1x64", "rope_attention_4x64"] if target == "llvm-cpu" else ["cache_rope_attention_4x64"]
+    assert [d.kernel for d in function.explain().dispatches if not d.is_stock] == kernels
     for at in np.ndindex(2, 3):
         places = position[at] + np.arange(2)
         cache[at][:, 0, places] = turned(k[at], places)[:, 0], k[at][:, 0]

@@ -12,6 +12,7 @@ from support import need
 import ternq_iree as tq
 from ternq_iree.core.options import Options
 from ternq_iree.frontend.compiled import Compiled
+from ternq_iree.kernels.matmul.portable import integer
 from ternq_iree.runtime import detect
 
 
@@ -68,6 +69,19 @@ def fusing_device():
 def test_a_norm_inside_four_merged_vulkan_matmuls(fusing_device):
     ops = checked(fused_layers.delta_net_inputs(3, is_rotated=False), fusing_device, is_invariant=True)
     assert ops == ["rms_norm quantize matmul matmul matmul matmul"]
+
+
+@pytest.mark.parametrize("is_gated", [pytest.param(False, marks=pytest.mark.long), True])
+def test_attentions_join_inside_a_vulkan_matmul(is_gated, monkeypatch):
+    """Here two tokens are too many for that, so they have a prologue, and yet the same bits."""
+    need("vulkan-spirv")
+    device = dataclasses.replace(detect.require("vulkan-spirv").device, units=1)
+    device = dataclasses.replace(device, units=8) if device.is_nvidia else device  # for two splits
+    monkeypatch.setenv("TERNQ_CACHE_DIR", "")
+    monkeypatch.setattr(integer, "_MOST_JOINED_FLOATS", 2 * 256)
+    prologue = "join gate" if is_gated else "join"
+    assert checked(fused_layers.attention_output(1, is_gated), device)[-1].startswith(f"{prologue} quantize matmul")
+    assert checked(fused_layers.attention_output(2, is_gated), device, is_invariant=True)[-2] == f"{prologue} stage"
 
 
 def test_gating_inside_a_vulkan_matmul(fusing_device):

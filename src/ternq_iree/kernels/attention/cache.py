@@ -84,27 +84,30 @@ class GpuCache:
         numbers = [(fetched[i] << shift).signed_shift(24).to(F32) * scale for i in (0, 1) for shift in (24, 16, 8, 0)]
         return from_lanes(floats.pack_halves(device, numbers))
 
-    def store(self, row: Value, piece: Value, vectors: list[Value], is_wanted: Value) -> None:
-        """Neighbouring threads hold a head's pieces. All threads call."""
-        k, device, start = self._k, self._k.device, row * self.row_words
+    def encode(self, piece: Value, vectors: list[Value]) -> list[Value]:
+        """A piece's words, and for int8 then the row's scales. Neighbouring threads hold a head, and all call."""
+        k, device = self._k, self._k.device
         numbers = [lane for vector in vectors for lane in vector.lanes()]
         if not self._layout.is_int8:
             halves = [floats.narrow(device, number, "f16").to(I32, signed=False) for number in numbers]
-            words = from_lanes([low | high << 16 for low, high in zip(halves[::2], halves[1::2], strict=True)])
-            with when(is_wanted):
-                return self.buffer.store(start + piece * 4, words)
+            return [low | high << 16 for low, high in zip(halves[::2], halves[1::2], strict=True)]
         pieces, group = self._layout.size // PIECE, piece // (GROUP // PIECE)
         peak = functools.reduce(maximum, map(floats.magnitude_bits, numbers))
         scale_byte = _scale_byte(device, Collective(k, GROUP // PIECE).all_reduce("peak", maximum, peak))
         codes = _codes(device, numbers, scale_byte)
         own = [select((group // 4).equals(word), scale_byte << group % 4 * 8, 0) for word in range(pieces // 8)]
         scales = [Collective(k, pieces).all_reduce("scales", Value.__or__, word) for word in own]
-        with when(is_wanted):
-            self.buffer.store(start + piece * 2, from_lanes([gpu_isa.pack_bytes(device, codes[i:]) for i in (0, 4)]))
-            with when(self._reads_back or piece.equals(0)):
-                padded = scales + [constant(0, I32)] * (4 - len(scales))
-                for first in (0, 2):
-                    self.buffer.store(start + (self._layout.size // 4 + first), from_lanes(padded[first : first + 2]))
+        unused = [constant(0, I32)] * (4 - len(scales))
+        return [gpu_isa.pack_bytes(device, codes[first:]) for first in (0, 4)] + scales + unused
+
+    def store(self, rows: Buffer, start: Value, piece: Value, encoded: list[Value]) -> None:
+        """The inverse of `fetch`."""
+        if not self._layout.is_int8:
+            return rows.store(start + piece * 4, from_lanes(encoded))
+        rows.store(start + piece * 2, from_lanes(encoded[:2]))
+        with when(self._reads_back or piece.equals(0)):
+            for first in (0, 2):
+                rows.store(start + (self._layout.size // 4 + first), from_lanes(encoded[2 + first : 4 + first]))
 
 
 def _scale_byte(device: Device, peak_bits: Value) -> Value:

@@ -1,6 +1,7 @@
 """The one place that decides which kernel runs attention, and with which tiling, or refuses it."""
 
 from ternq_iree.core.devices import Device
+from ternq_iree.kernels.attention.by_teams import TeamAttention
 from ternq_iree.kernels.attention.causal import Attention, AttentionSchedule
 from ternq_iree.kernels.attention.cpu_tiled import CpuTiledAttention
 from ternq_iree.kernels.attention.on_cpu import CpuAttention
@@ -12,6 +13,7 @@ _IN_ORDER_OF_PREFERENCE: tuple[type[AttentionSchedule], ...] = (
     CpuTiledAttention,
     CpuAttention,
     *families.IN_ORDER_OF_PREFERENCE,
+    TeamAttention,
     GpuAttention,
 )
 

@@ -1,12 +1,14 @@
 """Kernels on single heads: a head's RMSNorm and RoPE on the way to a result, to the cache, or into attention."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from ternq_iree.core.devices import Device
+from ternq_iree.core.devices import CUDA, Device
 from ternq_iree.core.kv_cache import CacheLayout
 from ternq_iree.kernels.attention.batch import Batch, Slots
 from ternq_iree.kernels.attention.cache import PIECE, SIDES, CpuCache, GpuCache, row_number
+from ternq_iree.kernels.isa import cuda_isa
 from ternq_iree.kernels.lang import elementary
 from ternq_iree.kernels.lang.builder import Builder, Kernel, Origin, loop, when
 from ternq_iree.kernels.lang.collectives import Collective
@@ -15,6 +17,9 @@ from ternq_iree.kernels.lang.values import BOOL, F32, Index, Value, ceil_div, co
 
 _THREADS = 128
 _CPU_LANES = 16
+
+# Takes a row's position, the thread's encoded piece of each side, and whether the cache got them or keeps its row.
+AlsoStore = Callable[[Value, list[list[Value]], Value], None]
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,11 @@ class Heads:
         return "".join(present(norm_=self.norm_eps is not None, rope_=self.rope))
 
 
+def warp_of(k: Builder) -> Value:
+    """On NVIDIA's GPUs."""
+    return cuda_isa.warp_of(k.thread) if k.device.target == CUDA else k.thread // k.device.subgroup
+
+
 class HeadReader:
     """On a GPU neighbouring threads share a head, with a piece each, and all threads must call."""
 
@@ -64,29 +74,32 @@ class HeadReader:
     def read(self, token: Index, head: Index) -> list[Value]:
         """The vectors at `features`."""
         k, heads = self._k, self._heads
-        x, row = k.bind("x", F32, lanes=4), (token * heads.count + head) * heads.size
-        factor = None
+        x, row, rope = k.bind("x", F32, lanes=4), (token * heads.count + head) * heads.size, heads.rope
+        places = list(self.features)
+        if rope is not None and not rope.interleaved:
+            places += [(at + rope.pairs) % (2 * rope.pairs) for at in self.features]
+        # All loads come before the norm's reduction, which they could not pass.
+        vectors = [x.load(row + at, self.lanes) for at in places]
+        phases = self._phases(rope, token) if rope else []
         if heads.norm_eps is not None:
-            factor = self._norm_factor([x.load(row + at, self.lanes) for at in self.features])
-
-        def normed(at: Index) -> Value:
-            value = x.load(row + at, self.lanes)
-            return value if factor is None else value * factor * k.bind("gain", F32, lanes=4).load(at, self.lanes)
-
-        if (rope := heads.rope) is None:
-            return list(map(normed, self.features))
-        positions, steps, turned = k.bind("positions"), k.bind("turns", lanes=4), []
-        sequence, number = rope.batch.place(k.tokens, token) if rope.batch else (0, token)
-        position = positions.load(token) if rope.each_position else positions.load(sequence) + number
-        for at in self.features:
-            value, phase = normed(at), steps.load(at, self.lanes) * position
-            if rope.interleaved:
-                partner = from_lanes([value[lane ^ 1] for lane in range(self.lanes)])
-            else:
-                partner = normed((at + rope.pairs) % (2 * rope.pairs))
+            gains = [k.bind("gain", F32, lanes=4).load(at, self.lanes) for at in places]
+            factor = self._norm_factor(vectors[: len(self.features)])
+            vectors = [vector * factor * gain for vector, gain in zip(vectors, gains, strict=True)]
+        if rope is None:
+            return vectors
+        partners, turned = vectors[len(self.features) :], []
+        if rope.interleaved:
+            partners = [from_lanes([value[lane ^ 1] for lane in range(self.lanes)]) for value in vectors]
+        for at, value, partner, phase in zip(self.features, vectors, partners, phases, strict=False):
             mixed = value * elementary.sine_of_turns(phase + (1 << 30)) + partner * elementary.sine_of_turns(phase)
             turned.append(select(at < 2 * rope.pairs, mixed * rope.scale, value))
         return turned
+
+    def _phases(self, rope: Rope, token: Index) -> list[Value]:
+        positions, steps = self._k.bind("positions"), self._k.bind("turns", lanes=4)
+        sequence, number = rope.batch.place(self._k.tokens, token) if rope.batch else (0, token)
+        position = positions.load(token) if rope.each_position else positions.load(sequence) + number
+        return [steps.load(at, self.lanes) * position for at in self.features]
 
     def _norm_factor(self, vectors: list[Value]) -> Value:
         total = functools.reduce(Value.__add__, (vector * vector for vector in vectors)).reduce("ADD")
@@ -131,11 +144,12 @@ class HeadWriter:
         head = (k.group_x * _THREADS + k.thread) // self.heads.pieces
         self.write(k, minimum(head, count - 1), head < count)
 
-    def write(self, k: Builder, head: Index, is_wanted: Value) -> None:
+    def write(self, k: Builder, head: Index, is_wanted: Value, also: AlsoStore | None = None) -> None:
         """Of the token `k.group_y`."""
         heads, token, reader = self.heads, k.group_y, HeadReader(k, self.heads)
-        start, vectors = (token * heads.count + head) * heads.size, reader.read(token, head)
+        start = (token * heads.count + head) * heads.size
         if self.cache is None:
+            vectors = reader.read(token, head)
             with when(is_wanted):
                 for feature, vector in zip(reader.features, vectors, strict=True):
                     k.bind("result", F32, lanes=4).store(start + feature, vector)
@@ -143,16 +157,24 @@ class HeadWriter:
         sequence, number = self.slots.batch.place(k.tokens, token) if self.slots else (0, token)
         position = k.bind("start").load(sequence) + number
         values = [k.bind("values", F32, lanes=4).load(start + feature, reader.lanes) for feature in reader.features]
-        is_wanted &= position < self.cache.context
+        is_written = is_wanted = is_wanted & (position < self.cache.context)
         if self.slots:
             slot, is_real = self.slots.find(k, sequence)
-            k, is_wanted = k.shifted({"cache": Origin(slot, self.cache.bytes)}), is_wanted & is_real
+            k, is_written = k.shifted({"cache": Origin(slot, self.cache.bytes)}), is_written & is_real
         if self.has_count:
-            is_wanted &= k.bind("count").load(sequence).signed_above(number)
-        for side, written in zip(SIDES, (vectors, values), strict=True):
-            row = row_number(self.cache, side, head, position)
-            if k.device.is_cpu:
-                with when(is_wanted):
+            is_written &= k.bind("count").load(sequence).signed_above(number)
+        vectors = reader.read(token, head)
+        rows = [row_number(self.cache, side, head, position) for side in SIDES]
+        if k.device.is_cpu:
+            with when(is_written):
+                for row, written in zip(rows, (vectors, values), strict=True):
                     CpuCache(k, self.cache).store(row, written)
-            else:
-                GpuCache(k, self.cache, self.reads_back).store(row, reader.piece, written, is_wanted)
+            return
+        cache = GpuCache(k, self.cache, self.reads_back)
+        encoded = [cache.encode(reader.piece, written) for written in (vectors, values)]
+        with when(is_written):
+            for row, words in zip(rows, encoded, strict=True):
+                cache.store(cache.buffer, row * cache.row_words, reader.piece, words)
+        if also is not None:
+            with when(is_wanted):
+                also(position, encoded, is_written)

@@ -1,6 +1,5 @@
 """Attention on any GPU: one subgroup for each set of heads, and no matrix instructions."""
 
-import dataclasses
 import itertools
 from dataclasses import dataclass
 from typing import Self
@@ -9,11 +8,11 @@ from ternq_iree.core.devices import Device
 from ternq_iree.kernels.attention.cache import SIDES, GpuCache
 from ternq_iree.kernels.attention.causal import Attention, BySets
 from ternq_iree.kernels.attention.heads import HeadReader
+from ternq_iree.kernels.attention.new_rows import NewRows, with_writer
 from ternq_iree.kernels.attention.sequences import NO_SCORE
 from ternq_iree.kernels.lang import elementary, floats
-from ternq_iree.kernels.lang.builder import Builder, Kernel, barrier, loop, repeat, when
+from ternq_iree.kernels.lang.builder import Builder, Kernel, barrier, loop, when
 from ternq_iree.kernels.lang.collectives import Collective
-from ternq_iree.kernels.lang.signature import KernelSignature, present
 from ternq_iree.kernels.lang.values import (
     F32,
     Index,
@@ -30,7 +29,6 @@ from ternq_iree.kernels.prologue.sources import Joined
 SUBGROUP = 32  # threads. `Collective` makes them act as one subgroup on any device
 _TILE = SUBGROUP  # positions, one for each lane
 _SUBGROUPS = 4  # more were no faster on the H100
-KEY_NAMES = {name: f"key_{name}" for name in ("x", "gain", "positions", "turns")}  # a writer's, beside the queries'
 
 
 def _pitch(problem: Attention) -> int:
@@ -87,51 +85,10 @@ class GpuAttention(BySets):
         return problem.key_heads * self.splits, ceil_div(tokens * self.sets(problem), self.subgroups)
 
     def kernel(self, problem: Attention, device: Device) -> Kernel:
-        attending, writer = super().kernel(problem, device), problem.writer
-        if writer is None:
-            return attending
+        def write(k: Builder) -> None:
+            NewRows(k, problem, _TILE, self.splits, self.grid(problem, problem.tokens or 1)[1]).write_all()
 
-        def body(k: Builder) -> None:
-            self._write_cache(k, problem)
-            attending.body(k)
-
-        written = *(KEY_NAMES[name] for name in writer.heads.inputs), "values", *present(count=writer.has_count)
-        inputs = *(name for name in attending.signature.inputs if name != "cache"), *written
-        signature = KernelSignature(inputs, ("cache", "result"), in_place=True)
-        return dataclasses.replace(attending, name=f"cache_{attending.name}", signature=signature, body=body)
-
-    def _write_cache(self, k: Builder, problem: Attention) -> None:
-        """Each thread writes those pieces of the new rows that it will fetch itself, so none waits for another.
-
-        Workgroups that read the same row all write the same bytes to it.
-        """
-        writer, slots, length, pieces = problem.writer, problem.slots, problem.tokens, problem.queries.pieces
-        assert writer is not None
-        assert length is not None
-        at_once, own = self.threads // pieces, k.group_y // self.grid(problem, length)[1]
-
-        def is_in_split(position: Value) -> Value:
-            return (position // _TILE % self.splits).equals(k.group_x // problem.key_heads)
-
-        def write_sequence(sequence: Index) -> None:
-            start = k.bind("start").load(sequence)
-
-            def write_rows(turn: Index) -> None:
-                number = (k.thread // pieces - start) % at_once + turn * at_once
-                of_token = k.part(KEY_NAMES, k.group_x, minimum(number, length - 1) + sequence * length)
-                writer.write(of_token, k.group_x % problem.key_heads, (number < length) & is_in_split(start + number))
-                barrier()  # before the reductions' memory is used again
-
-            is_read = is_in_split(start) | is_in_split(start + (length - 1))
-            if slots is not None and slots.are_named:
-                is_read &= k.bind("slots").load(sequence).equals(k.bind("slots").load(own))
-            with when(is_read):
-                repeat(ceil_div(length, at_once), write_rows)
-
-        if slots is not None and slots.are_named:  # any other sequence may have the same slot
-            repeat(problem.sequences, write_sequence)
-        else:
-            write_sequence(own)
+        return with_writer(super().kernel(problem, device), problem, write)
 
     def emit(self, k: Builder, problem: Attention) -> None:
         """Tiles of 32 positions pass through shared memory. A subgroup's lane scores one position, and then sums a few

@@ -54,7 +54,7 @@ class Joined:
             peak = functools.reduce(elementary.larger, (summary[0] for summary in summaries))
             shares = [elementary.exp2(k.device, summary[0] - peak) for summary in summaries]
             total = functools.reduce(
-                Value.__add__, (s * summary[1] for s, summary in zip(shares, summaries, strict=True))
+                lambda a, i: fma(summaries[i][1], shares[i], a), range(1, self.splits), summaries[0][1] * shares[0]
             )
             values = [parts.load(record + position % self.head_size, lanes) for record in records]
             joined = functools.reduce(

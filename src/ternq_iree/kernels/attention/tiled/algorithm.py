@@ -12,12 +12,13 @@ from typing import ClassVar, NamedTuple
 from ternq_iree.core.devices import Device
 from ternq_iree.kernels.attention.causal import Attention, AttentionSchedule
 from ternq_iree.kernels.attention.heads import HeadReader
+from ternq_iree.kernels.attention.new_rows import NewRows, with_writer
 from ternq_iree.kernels.attention.sequences import NO_SCORE
 from ternq_iree.kernels.attention.tiled.tiles import AsyncLoader, Loader, Steps, SwizzledTile, Tile
 from ternq_iree.kernels.attention.tiled.unit import Share, Unit
 from ternq_iree.kernels.isa import cuda_isa
 from ternq_iree.kernels.lang import elementary, floats
-from ternq_iree.kernels.lang.builder import Builder, barrier, either, loop, when
+from ternq_iree.kernels.lang.builder import Builder, Kernel, barrier, either, loop, repeat, when
 from ternq_iree.kernels.lang.fragment import Fragment
 from ternq_iree.kernels.lang.values import (
     F32,
@@ -37,6 +38,7 @@ from ternq_iree.kernels.prologue.sources import Joined
 _QUERY_EXPONENT = 13  # of a head's largest feature in float16. A power of two brings it there, so nothing overflows
 _LEAST_FACTOR_EXPONENT = -24  # so that NO_SCORE over that power of two is finite
 _WEIGHT_EXPONENT = 7.0  # of the largest weight, so that small ones stay clear of float16's subnormals
+_SUMMARY_WORDS = 8  # after a part's sums of a row: its offset and total, and padding that spreads rows over the banks
 
 
 class _Memory(NamedTuple):
@@ -57,12 +59,13 @@ class TiledAttention(AttentionSchedule):
     positions: int  # of a tile
     stages: int  # of asynchronous copies. With 1, tiles pass through registers
     splits: int
+    helpers: int = 0  # further subgroups, which share all the work but the products
 
     unit: ClassVar[type[Unit]]
 
     @property
     def threads(self) -> int:
-        return self.row_groups * self.parts * self.lanes
+        return (self.row_groups * self.parts + self.helpers) * self.lanes
 
     @property
     def subgroup(self) -> int:
@@ -87,13 +90,29 @@ class TiledAttention(AttentionSchedule):
         scratch = self.loader.words(problem.cache, self.positions * pitch, self.positions, self.stages)
         after = scratch + self.row_groups * self.unit.scratch_words(self.rows, self.positions)
         queries = 0 if self.stages == 1 and self.unit.holds_queries(size) else after
-        handed_over = (self.parts - 1) * self.row_groups * (self.rows * size + 2 * self.lanes)
+        handed_over = (self.parts > 1) * self.parts * self.row_groups * self.rows * (size + _SUMMARY_WORDS)
         end = max(after, handed_over, queries + self.row_groups * self.rows * self.unit.terms * pitch)
         return _Memory(scratch, queries, end + self.unit.tile.ALIGNMENT - Tile.ALIGNMENT)
 
     def shared_bytes(self, problem: Attention) -> int:
         by_row, reductions = 2 * self.row_groups * self.rows, 0 if self.shuffles else 4 * self.threads
         return 4 * (self.memory(problem).end + by_row + reductions)
+
+    def writes_beside_copies(self, problem: Attention) -> bool:
+        """Whether a sequence's new rows are computed while the old ones are on their way, and not before."""
+        return problem.writer is not None and problem.is_causal and self.stages > 1
+
+    def new_rows(self, k: Builder, problem: Attention) -> NewRows:
+        return NewRows(k, problem, self.positions, self.splits, self.grid(problem, problem.tokens or 1)[1])
+
+    def kernel(self, problem: Attention, device: Device) -> Kernel:
+        def first(k: Builder) -> None:
+            if self.writes_beside_copies(problem):
+                self.new_rows(k, problem).write_others()
+            else:
+                self.new_rows(k, problem).write_all(is_fenced=True)
+
+        return with_writer(super().kernel(problem, device), problem, first)
 
     def emit(self, k: Builder, problem: Attention) -> None:
         _Workgroup(k, problem, self).emit()
@@ -118,6 +137,7 @@ class _Workgroup:
     def __init__(self, k: Builder, problem: Attention, schedule: TiledAttention):
         self._k, self._device, self._problem, self._schedule = k, k.device, problem, schedule
         self._rows, self._split = schedule.row_groups * schedule.rows, k.group_x // problem.key_heads
+        self._real_rows = min(self._rows, (problem.tokens or self._rows) * problem.heads_per_key)  # at most
         # The last rows see the most, so they start first.
         self._first_row = (schedule.grid(problem, k.tokens)[1] - 1 - k.group_y) * self._rows
         self._start, self._factors = k.bind("start").load(0), k.scratch(self._rows, F32)
@@ -127,7 +147,8 @@ class _Workgroup:
         origin = (0 - cuda_isa.shared_address(shared) // 4) % tile.ALIGNMENT if tile is SwizzledTile else 0
         self._first_tile = tile(shared, origin, schedule.positions, size)
         subgroup, positions = schedule.unit.subgroup(k), schedule.positions // schedule.parts
-        self._part = subgroup // schedule.row_groups
+        self._subgroup, self._part = subgroup, subgroup // schedule.row_groups
+        self._multiplies = not schedule.helpers or self._part < schedule.parts
         self._share = Share(
             tile(shared, origin + memory.queries, self._rows * schedule.unit.terms, size),
             subgroup % schedule.row_groups,
@@ -142,8 +163,7 @@ class _Workgroup:
     def emit(self) -> None:
         schedule, unit, steps = self._schedule, self._unit, self._steps()
         loader = schedule.loader(self._k, self._problem, steps, self._first_tile, schedule.stages)
-        in_flight = loader.start()
-        self._store_queries()
+        in_flight = self._start_with_queries(loader)
         barrier()
         held = unit.queries() if unit.holds_queries(self._problem.queries.size) else None
         factors, seen_by_all = [self._factors.load(row) for row in self._own_rows], self._visible(0)
@@ -154,21 +174,46 @@ class _Workgroup:
             first = steps.first(step)
             is_masked = seen_by_all < first + schedule.positions
             keys, values, in_flight = loader.acquire(step, carried[len(empty.flat()) :], is_masked)
-            scores = unit.scores(held or unit.queries(), keys)
-            masked = functools.partial(self._masked, scores, factors, first)
-            scores = Fragment(scores.layout, either(is_masked, scores.registers, masked, lambda: scores.registers))
-            return self._advanced(empty.like(carried), scores, factors, values).flat() + in_flight
+            before = carried[: len(empty.flat())]
+
+            def advanced() -> list[Value]:
+                scores = unit.scores(held or unit.queries(), keys)
+                masked = functools.partial(self._masked, scores, factors, first)
+                registers = either(is_masked, scores.registers, masked, lambda: scores.registers)
+                return self._advanced(empty.like(before), Fragment(scores.layout, registers), factors, values).flat()
+
+            if isinstance(self._multiplies, bool):
+                return advanced() + in_flight
+            return either(self._multiplies, before, advanced, lambda: before) + in_flight
 
         softmax = empty.like(loop(steps.count, add_tile, empty.flat() + in_flight))
-        if schedule.parts > 1:
+        if schedule.parts == 1:
+            return self._store(softmax)
+        barrier()
+        with when(self._multiplies):
             self._hand_over(softmax)
-        with when(schedule.parts == 1 or self._part.equals(0)):
-            self._store(self._with_other_parts(softmax) if schedule.parts > 1 else softmax)
+        barrier()
+        repeat(ceil_div(self._real_rows * self._problem.queries.size, 4 * self._k.threads), self._store_joined_parts)
+
+    def _start_with_queries(self, loader: Loader) -> list[Value]:
+        if not self._schedule.writes_beside_copies(self._problem):
+            in_flight = loader.start()
+            self._store_queries()
+            return in_flight
+        assert isinstance(loader, AsyncLoader)
+        loader.start(first_new=self._start)
+        self._store_queries()
+        self._schedule.new_rows(self._k, self._problem).write_own(loader.store_new_row)
+        return []
 
     def _steps(self) -> Steps:
         positions, splits, needed = self._schedule.positions, self._schedule.splits, self._visible(self._rows - 1)
         count = (ceil_div(needed, positions) + (splits - 1) - self._split) // splits
-        return Steps(count, positions, lambda step: (self._split + step * splits) * positions, needed)
+
+        def first(step: Index) -> Value:
+            return (self._split + step * splits) * positions
+
+        return Steps(count, positions, first, needed, lambda position: position // (positions * splits))
 
     def _place(self, row: Index) -> tuple[Value, Value]:
         """A row's token and head. One past the end gets the last one's, which are safe to read."""
@@ -200,10 +245,13 @@ class _Workgroup:
 
         def store_two(step: Index, _: list[Value]) -> None:
             """Each one's barrier keeps the other's reductions apart."""
-            for role in range(min(2, ceil_div(self._rows, at_once))):
-                store((step * 2 + role) * at_once, role)
+            for role in range(min(2, ceil_div(self._real_rows, at_once))):
+                first, lanes = (step * 2 + role) * at_once, self._schedule.lanes
+                is_real = self._subgroup * lanes // problem.queries.pieces + first < self._real_rows
+                with when(not self._schedule.shuffles or self._real_rows % (2 * at_once) == 0 or is_real):
+                    store(first, role)
 
-        loop(ceil_div(self._rows, 2 * at_once), store_two)
+        loop(ceil_div(self._real_rows, 2 * at_once), store_two)
 
     def _masked(self, scores: Fragment, factors: list[Value], first: Value) -> list[Value]:
         columns, masked = scores.layout.columns, []
@@ -228,51 +276,66 @@ class _Workgroup:
         totals = list(map(fma, before.totals, fades, weights.reduce_own_columns(Value.__add__)))
         return _Softmax(offsets, totals, self._unit.add(before.sums, fades, weights, values))
 
-    def _handed_over(self, softmax: _Softmax, part: Index) -> Value:
-        """The word of this lane's first register. Its others follow, each after those of all lanes."""
-        subgroup = (part - 1) * self._schedule.row_groups + self._share.row_group
-        return subgroup * (len(softmax.flat()) * self._schedule.lanes) + self._unit.lane
+    def _handed_over(self, part: Index, row: Value) -> Value:
+        """The first word of a part's sums for a row."""
+        return (row + part * self._rows) * (self._problem.queries.size + _SUMMARY_WORDS)
 
     def _hand_over(self, softmax: _Softmax) -> None:
-        barrier()
-        with when(self._part >= 1):
-            start = self._handed_over(softmax, self._part)
-            for number, register in enumerate(softmax.flat()):
-                self._first_tile.shared.store(start + number * self._schedule.lanes, register.bitcast(I32))
-        barrier()
+        """For a unit whose lanes each have one row, with pairs of columns."""
+        shared, results = self._first_tile.shared, self._unit.results(softmax.sums)
+        columns, start = results.layout.columns, self._handed_over(self._part, self._own_rows[0])
+        total, column = columns.combined(self._device, Value.__add__, softmax.totals[0]), columns.index(self._unit.lane)
+        for first in range(0, len(results.registers), 2):
+            pair = from_lanes(results.registers[first : first + 2])
+            shared.store(start + column + columns.offsets[first], pair.bitcast(I32))
+        with when(column.equals(0)):
+            shared.store(start + self._problem.queries.size, from_lanes([softmax.offsets[0], total]).bitcast(I32))
 
-    def _with_other_parts(self, own: _Softmax) -> _Softmax:
-        """For a unit whose lanes each have one row."""
-        shared, lanes, parts = self._first_tile.shared, self._schedule.lanes, [own]
-        for start in (self._handed_over(own, part) for part in range(1, self._schedule.parts)):
-            parts.append(own.like([shared.load(start + i * lanes).bitcast(F32) for i in range(len(own.flat()))]))
-        offset = functools.reduce(elementary.larger, (part.offsets[0] for part in parts))
-        joined = [constant(0, F32)] * (1 + len(own.sums))
-        for part in parts:
-            fade = _fade(self._device, part.offsets[0], offset)
-            joined = [fma(term, fade, total) for term, total in zip(part.totals + part.sums, joined, strict=True)]
-        return own.like([offset, *joined])
+    def _store_joined_parts(self, turn: Index) -> None:
+        """A thread takes four features of a row."""
+        k, shared, size = self._k, self._first_tile.shared, self._problem.queries.size
+        number = k.thread + turn * k.threads
+        row, feature = number // (size // 4), number % (size // 4) * 4
+        with when((row < self._rows) & self._is_real(row)):
+            starts = [self._handed_over(part, row) for part in range(self._schedule.parts)]
+            summaries = [shared.load(start + size, 2).bitcast(F32) for start in starts]
+            offset = functools.reduce(elementary.larger, (summary[0] for summary in summaries))
+            total, sums = constant(0, F32), constant(0, F32 * 4)
+            for start, summary in zip(starts, summaries, strict=True):
+                fade = _fade(self._device, summary[0], offset)
+                total, sums = (
+                    fma(summary[1], fade, total),
+                    fma(shared.load(start + feature, 4).bitcast(F32), fade, sums),
+                )
+            self._store_row(row, feature, {0: sums}, offset, total)
 
     def _store(self, softmax: _Softmax) -> None:
-        k, problem, joined = self._k, self._problem, self._schedule.joined(self._problem)
-        results, size = self._unit.results(softmax.sums), problem.queries.size
+        results = self._unit.results(softmax.sums)
         columns = results.layout.columns
         run = 4 if columns.offsets[:4] == (0, 1, 2, 3) else 2
-        result, column = k.bind("result", F32, lanes=run), columns.index(self._unit.lane)
         for own, (row, numbers) in enumerate(zip(self._own_rows, results.rows(), strict=True)):
-            total, (token, head) = columns.combined(self._device, Value.__add__, softmax.totals[own]), self._place(row)
-            start = token * problem.queries.count + head
-            if joined is None:
-                start, inverse = start * size, 1.0 / total
-                numbers = [number * inverse for number in numbers]
-            else:
-                start = (start * joined.splits + self._split) * joined.record_words
-            with when(self._first_row + row < k.tokens * problem.heads_per_key):
-                for first in range(0, len(numbers), run):
-                    result.store(start + column + columns.offsets[first], from_lanes(numbers[first : first + run]))
-                if joined is not None:
-                    with when(column.equals(0)):
-                        result.store(start + size, from_lanes([softmax.offsets[own], total, total, total]))
+            total = columns.combined(self._device, Value.__add__, softmax.totals[own])
+            runs = {columns.offsets[at]: from_lanes(numbers[at : at + run]) for at in range(0, len(numbers), run)}
+            with when(self._is_real(row)):
+                self._store_row(row, columns.index(self._unit.lane), runs, softmax.offsets[own], total)
+
+    def _is_real(self, row: Value) -> Value:
+        return self._first_row + row < self._k.tokens * self._problem.heads_per_key
+
+    def _store_row(self, row: Value, column: Value, runs: dict[int, Value], offset: Value, total: Value) -> None:
+        """`runs` are sums, by their distance from `column`."""
+        problem, joined, (token, head) = self._problem, self._schedule.joined(self._problem), self._place(row)
+        result, start = self._k.bind("result", F32, lanes=runs[0].type.lanes), token * problem.queries.count + head
+        if joined is None:
+            start, inverse = start * problem.queries.size, 1.0 / total
+            runs = {distance: sums * inverse for distance, sums in runs.items()}
+        else:
+            start = (start * joined.splits + self._split) * joined.record_words
+        for distance, sums in runs.items():
+            result.store(start + column + distance, sums)
+        if joined is not None:
+            with when(column.equals(0)):
+                result.store(start + problem.queries.size, from_lanes([offset, total, total, total]))
 
 
 def _fade(device: Device, earlier: Value, offset: Value) -> Value:

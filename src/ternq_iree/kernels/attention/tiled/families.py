@@ -10,6 +10,7 @@ from ternq_iree.kernels.attention.causal import Attention
 from ternq_iree.kernels.attention.tiled import cuda_units, portable_units
 from ternq_iree.kernels.attention.tiled.algorithm import TiledAttention
 from ternq_iree.kernels.lang.values import ceil_div
+from ternq_iree.kernels.schedule import INVARIANT_TOKENS
 
 _FIRST_WITH_MMA, _FIRST_WITH_COPIES = 75, 80  # compute capabilities
 
@@ -45,9 +46,9 @@ class _Family(TiledAttention):
                 yield cls._of(device, row_groups, 1, positions, most)
 
     @classmethod
-    def _of(cls, device: Device, row_groups: int, parts: int, positions: int, stages: int) -> Self:
+    def _of(cls, device: Device, row_groups: int, parts: int, positions: int, stages: int, helpers: int = 0) -> Self:
         of_device = device.subgroup, cls.unit.rows(device), int(device.is_nvidia)
-        return cls(*of_device, row_groups, parts, positions, stages, splits=1)
+        return cls(*of_device, row_groups, parts, positions, stages, splits=1, helpers=helpers)
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,17 @@ class ExactMmaAttention(_Family):
         parts, needed = 2 if problem.queries.size == 256 else 4, ceil_div(problem.tokens * problem.heads_per_key, 8)
         # A batch has many short workgroups. With two stages, several share a multiprocessor and hide each one's start.
         stages = (1,) if device.capability < _FIRST_WITH_COPIES else (2,) if problem.sequences > 1 else (4, 3, 2)
+        warps = _warps(problem)
         room = device.portable.shared_bytes // _residents(problem)
         for row_groups in (count for count in (4, 2, 1) if count < 2 * needed):
-            tilings = [cls._of(device, row_groups, parts, 16 * parts, count) for count in stages]
+            helpers = max(warps - row_groups * parts, 0)
+            tilings = [cls._of(device, row_groups, parts, 16 * parts, count, helpers) for count in stages]
             yield from sorted(tilings, key=lambda tiling: tiling.shared_bytes(problem) > room)
+
+
+def _warps(problem: Attention) -> int:
+    """In decoding. A short context's time goes on the steps around the products, so more warps share those."""
+    return 8 if problem.sequences <= INVARIANT_TOKENS else 4
 
 
 def _residents(problem: Attention) -> int:

@@ -59,6 +59,7 @@ class Steps:
     positions: int  # of each
     first: Callable[[Index], Value]  # position of a step
     needed: Value  # positions: those from here on may hold anything
+    step_of: Callable[[Value], Value]  # a position that one of them holds
 
 
 class Loader:
@@ -137,10 +138,26 @@ class AsyncLoader(Loader):
             return len(SIDES) * (tile_words + stages * positions * cache.row_bytes // 4)
         return len(SIDES) * stages * tile_words
 
-    def start(self) -> list[Value]:
+    def start(self, first_new: Value | None = None) -> list[Value]:
+        """With `first_new`, these copies leave out the tokens' own rows, for `store_new_row` to fill."""
         for step in range(self._stages - 1):
-            self._start_copies(step)
+            self._start_copies(step, first_new)
         return []
+
+    def store_new_row(self, position: Value, encoded: list[list[Value]], is_written: Value) -> None:
+        """Later steps' copies find it in the cache."""
+        cache, shared, piece = self._cache, self._first_tile.shared, self._piece
+        step, row = self._steps.step_of(position), position % self._steps.positions
+        with when((step < self._stages - 1) & (position < self._steps.needed)):
+            for side in SIDES:
+                start = self._stage(step, side).at(row)
+                if self._problem.cache.is_int8:
+                    start = row * cache.row_words + self._packed_stage(step, side)
+                with when(is_written):
+                    cache.store(shared, start, piece, encoded[side])
+                with when(is_written.equals(0) & (piece * 4 < cache.row_words)):
+                    kept = self._problem.cache_row(self._k, side, position) * cache.row_words
+                    shared.store(start + piece * 4, cache.buffer.load(kept + piece * 4, 4))
 
     def acquire(self, step: Index, carried: list[Value], is_masked: Value) -> tuple[Tile, Tile, list[Value]]:
         cuda_isa.await_copies(self._stages - 2)
@@ -164,7 +181,7 @@ class AsyncLoader(Loader):
         words = self._steps.positions * self._cache.row_words
         return self._tile(len(SIDES)).start + (step % self._stages * len(SIDES) + side) * words
 
-    def _start_copies(self, step: Index) -> None:
+    def _start_copies(self, step: Index, first_new: Value | None = None) -> None:
         """A tile's rows are neighbours in the cache. What is not needed is not read, and arrives as zeros."""
         k, steps, shared, row_words = self._k, self._steps, self._first_tile.shared, self._cache.row_words
         with when(as_value(step) < steps.count):
@@ -174,7 +191,11 @@ class AsyncLoader(Loader):
             for turn, offset in enumerate(range(0, all_words, 4 * k.threads)):
                 word = k.thread * 4 + offset
                 size = select(word < needed_words, 2 * PIECE, 0)
-                with when(offset + 4 * k.threads <= all_words or word < all_words):
+                is_copied = offset + 4 * k.threads <= all_words or word < all_words
+                if first_new is not None:
+                    is_old = (first - first_new + word // row_words >= k.tokens) | (word >= needed_words)
+                    is_copied = is_old & is_copied
+                with when(is_copied):
                     for side in SIDES:
                         if self._problem.cache.is_int8:
                             target = self._packed_stage(step, side) + word

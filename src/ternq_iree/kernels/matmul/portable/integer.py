@@ -10,18 +10,20 @@ from typing import ClassVar, Self
 from ternq_iree.core.devices import CUDA, METAL, Device
 from ternq_iree.kernels.isa import gpu_isa
 from ternq_iree.kernels.lang import elementary
-from ternq_iree.kernels.lang.builder import Builder, barrier, when
+from ternq_iree.kernels.lang.builder import Builder, Kernel, barrier, when
 from ternq_iree.kernels.lang.collectives import Collective
 from ternq_iree.kernels.lang.values import F32, I32, Index, Value, constant, fma
 from ternq_iree.kernels.matmul.operands import Operands
 from ternq_iree.kernels.matmul.portable.matvec import Activations, MatVec
 from ternq_iree.kernels.matmul.problem import Matmul
 from ternq_iree.kernels.prologue.on_gpu import Rounder
-from ternq_iree.kernels.prologue.sources import Glu, Plain
+from ternq_iree.kernels.prologue.sources import Glu, Plain, Source
 from ternq_iree.kernels.prologue.staging import CHUNK, BitPlanes, Columns
 from ternq_iree.kernels.schedule import INVARIANT_TOKENS
 from ternq_iree.kernels.tiles import unpack
 from ternq_iree.kernels.tiles.gpu_rows import ThreadRows
+
+_MOST_JOINED_FLOATS = 32768
 
 
 def _scaled(rows: ThreadRows, sums: list[Value], summaries: list[Value]) -> list[Value]:
@@ -31,6 +33,17 @@ def _scaled(rows: ThreadRows, sums: list[Value], summaries: list[Value]) -> list
         (total * fmt.slope - summary[1] * fmt.zero).to(F32) * summary[0].bitcast(F32)
         for total, summary in zip(sums, each_cell, strict=True)
     ]
+
+
+def _shift_left_undone(rows: ThreadRows, columns: int, digits: list[Index]) -> int:
+    """For a chunk of one digit. Masking it where it stands, and shifting each column's sum, saves three in four shifts.
+
+    A byte's top digit would count as negative.
+    """
+    fmt, digit = rows.problem.format, digits[0]
+    if columns > 2 or fmt.radix not in (2, 4) or not isinstance(digit, int) or digits.count(digit) < len(digits):
+        return 0
+    return digit * fmt.code_bits if (digit + 1) * fmt.code_bits < 8 else 0
 
 
 class _Norm:
@@ -43,11 +56,11 @@ class _Norm:
 
     def gained(self, column: Value, chunk: Value, values: list[Value], wanted: Value) -> list[Value]:
         """A chunk times its gains. All threads call it."""
+        gains = [gain for quad in range(0, CHUNK, 4) for gain in self._gain.load(chunk * CHUNK + quad, 4).lanes()]
         own = functools.reduce(lambda total, value: fma(value, value, total), values, constant(0, F32))
         squares = self._group.all_reduce("squares", Value.__add__, own)
         with when(wanted & (chunk % self._group.size).equals(0)):
             self._squares.store(column * self._groups + chunk // self._group.size, squares)
-        gains = [gain for quad in range(0, CHUNK, 4) for gain in self._gain.load(chunk * CHUNK + quad, 4).lanes()]
         return list(map(Value.__mul__, values, gains))
 
     def factors(self) -> list[Value]:
@@ -128,20 +141,33 @@ class GpuDot(MatVec):
     def staging(self, problem: Matmul) -> Columns | None:
         return None if self.fused else Columns(problem.depth, problem.group)
 
+    def _source(self, problem: Matmul) -> Source:
+        return Glu(problem.gating) if problem.gating else Plain(problem.input)
+
+    def joining(self, problem: Matmul, splits: int, device: Device) -> Self | None:
+        """This tiling for a `JoiningDot`, where that pays: each workgroup reads all of attention's splits."""
+        is_small = problem.batch <= INVARIANT_TOKENS and problem.batch * splits * problem.depth <= _MOST_JOINED_FLOATS
+        if device.target == CUDA or not is_small:
+            return None
+        fused = self._fused(problem, device)
+        return None if fused.misfit(dataclasses.replace(problem, has_prologue=False), device) else fused
+
     def activations(self, k: Builder, problem: Matmul, operands: Operands, first_slot: Value) -> Activations:
         if not self.fused:
             return super().activations(k, problem, operands, first_slot)
         staging, chunks = Columns(problem.depth, problem.group), problem.depth // CHUNK
         shared, rounder = k.scratch(staging.words(self.columns), lanes=4), Rounder(k, staging)
-        x = (Glu(problem.gating) if problem.gating else Plain(problem.input)).reader(k, problem.depth)
+        x = self._source(problem).reader(k, problem.depth)
         tasks = [k.thread + first for first in range(0, self.columns * chunks, self.threads)]
         places = [(operands.token(first_slot + task // chunks), task % chunks * CHUNK) for task in tasks]
         loaded = [[v for quad in range(0, CHUNK, 4) for v in x(token, at + quad, 4).lanes()] for token, at in places]
         norm = None if problem.norm_eps is None else _Norm(k, problem, self.columns)
         for task, values in zip(tasks, loaded, strict=True):
             column, chunk, wanted = task // chunks, task % chunks, task < self.columns * chunks
-            gained = norm.gained(column, chunk, values, wanted) if norm else values
-            rounder.store_columns(shared, column, chunk, gained, wanted)
+            may_skip = k.device.is_nvidia and task.addend + self.threads > self.columns * chunks  # it has no barrier
+            with when(not may_skip or task - k.thread % k.device.subgroup < self.columns * chunks):
+                gained = norm.gained(column, chunk, values, wanted) if norm else values
+                rounder.store_columns(shared, column, chunk, gained, wanted)
         barrier()
         return Activations(shared, list(range(self.columns)), norm.factors() if norm else None)
 
@@ -150,13 +176,21 @@ class GpuDot(MatVec):
         index, quads = block * problem.groups_per_block + group, problem.quads(group)
         words = {word: rows.words(block, plane, word) for word in sorted({quad.word for quad in quads})}
 
+        def quad_codes(word: Value, digit: Index, shift: int) -> Value:
+            in_place = (fmt.radix - 1) * unpack.EACH_BYTE << shift
+            return word & in_place if shift else unpack.quad_codes(rows.device, fmt, word, digit)
+
         def add_chunk(chunk: Index, sources: list[tuple[int, Index]], sums: list[Value]) -> list[Value]:
-            codes = [[unpack.quad_codes(rows.device, fmt, row, digit) for row in words[w]] for w, digit in sources]
+            shift = _shift_left_undone(rows, len(x.tokens), [digit for _, digit in sources])
+            codes = [[quad_codes(row, digit, shift) for row in words[w]] for w, digit in sources]
+            earlier, sums = sums, [constant(0, I32)] * len(sums) if shift else sums
             for column, token in enumerate(x.tokens):
                 bytes_ = x.staged.load(staging.chunk(token, index, chunk), 4).lanes()
                 for quad, row in itertools.product(range(4), range(rows.count)):
                     cell = column * rows.count + row
                     sums[cell] = gpu_isa.dot4(rows.device, codes[quad][row], bytes_[quad], sums[cell])
+            if shift:
+                sums = [total + term.signed_shift(shift) for total, term in zip(earlier, sums, strict=True)]
             return gpu_isa.settled(rows.device, sums)
 
         sums, done = [constant(0, I32)] * (len(x.tokens) * rows.count), 0
@@ -174,6 +208,23 @@ class GpuDot(MatVec):
         for chunk in range(done, staging.chunks):
             sums = add_chunk(chunk, [(quad.word, quad.digit) for quad in quads[4 * chunk : 4 * chunk + 4]], sums)
         return _scaled(rows, sums, [x.staged.load(staging.summary(token, index), 4) for token in x.tokens])
+
+
+@dataclass(frozen=True)
+class JoiningDot(GpuDot):
+    """It joins attention's splits, and computes any GLU of them, to the same bits as a prologue."""
+
+    source: Source = dataclasses.field(kw_only=True)
+
+    def _source(self, problem: Matmul) -> Source:
+        return self.source
+
+    def activation_names(self, problem: Matmul) -> tuple[str, ...]:
+        return self.source.inputs
+
+    def kernel(self, problem: Matmul, device: Device) -> Kernel:
+        kernel = super().kernel(problem, device)
+        return dataclasses.replace(kernel, name=self.source.name + kernel.name)
 
 
 @dataclass(frozen=True)
