@@ -56,9 +56,12 @@ def run(module: Any, options: Options) -> None:
     def select(op: Any) -> None:
         if (problem := problem_of(op)).tokens:
             plan = planned(op)
-            may_gate = isinstance(plan.choice.schedule, MatVec) and options.device.target != CUDA
-            if may_gate and problem.tokens <= INVARIANT_TOKENS and (gate := gate_after(group_of(op))) is not None:
-                gate.attributes[IN_MATMULS] = attribute_of(True)
+            if problem.tokens <= INVARIANT_TOKENS and (gate := gate_after(group := group_of(op))) is not None:
+                schedule, problems = plan.choice.schedule, list(map(problem_of, group))
+                is_plain = options.device.target != CUDA and not any(each.epilogue for each in problems)
+                if gated := schedule if isinstance(schedule, MatVec) and is_plain else schedule.with_glu(problems):
+                    gate.attributes[IN_MATMULS] = attribute_of(True)
+                    plan = plan._replace(choice=Choice(gated, plan.choice.reason))
             return plan.apply(op)
         plans = [planned(op, hint) for hint in (_EXPERT_RANGES if problem.experts else _TOKEN_RANGES)]
         alike = itertools.groupby(plans, lambda plan: (plan.sorts, plan.choice.schedule))
@@ -108,8 +111,8 @@ def group_of(op: Any) -> list[Any]:
 
 
 def gate_after(group: list[Any]) -> Any:
-    """The ternq.gate that is all that becomes of two merged matmuls' plain results, or None."""
-    are_plain = all(op.name == ops.MATMUL and not len(op.regions) for op in group)
+    """The ternq.gate that is all that becomes of two merged matmuls' results, or None."""
+    are_plain = all(op.name == ops.MATMUL for op in group)
     if len(group) != 2 or not are_plain or group[0].result.type != group[1].result.type:
         return None
     first, second = map(_only_user, group)

@@ -10,6 +10,8 @@ from ternq_iree.kernels.attention.new_rows import KEY_NAMES
 from ternq_iree.kernels.lang.signature import present
 from ternq_iree.kernels.lang.values import F32
 from ternq_iree.kernels.matmul import choice as matmul_choice
+from ternq_iree.kernels.matmul.cuda.mma import CudaMma
+from ternq_iree.kernels.matmul.merged import GatedProducts
 from ternq_iree.kernels.matmul.portable.integer import JoiningDot
 from ternq_iree.kernels.matmul.portable.matvec import GatedMatVec
 from ternq_iree.kernels.matmul.portable.paired_rows import GATE_NAMES
@@ -34,12 +36,15 @@ def _gated_matmuls(region: Region) -> list[Any]:
     gate, up = (ops.before_reshapes(x).owner.operation for x in region.root.operands)
     problem, schedule = problem_of(up), schedule_of(up)
     matmul_choice.check(schedule, problem, region.device)
+    glu = Glu(region.setting("activation"))
+    if isinstance(schedule, CudaMma):
+        return region.dispatch_products(GatedProducts((problem, problem_of(gate)), schedule, glu), [up, gate])
     first = next(op for op in region.body if op.name != ops.BIND)
     operands = {"x": region.outside(first.operands[0]), **region.weights(up.operands[1])}
     operands |= {GATE_NAMES[name]: value for name, value in region.weights(gate.operands[1]).items()}
     if first.name == ops.RMS_NORM:
         operands["gain"] = region.outside(first.operands[1])
-    return region.dispatch(GatedMatVec(problem, schedule, Glu(region.setting("activation"))), operands)
+    return region.dispatch(GatedMatVec(problem, schedule, glu), operands)
 
 
 def _join_and_matmul(region: Region) -> list[Any]:

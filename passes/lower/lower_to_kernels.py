@@ -8,7 +8,6 @@ from ternq_iree.core.options import Options
 from ternq_iree.dialect import ops
 from ternq_iree.kernels.lang.values import F32, I32
 from ternq_iree.kernels.matmul import choice
-from ternq_iree.kernels.matmul.epilogue import terms_of
 from ternq_iree.kernels.matmul.merged import Products
 from ternq_iree.kernels.matmul.routes import Routes
 from ternq_iree.kernels.matmul.transposed import SumOfSplits
@@ -16,6 +15,7 @@ from ternq_iree.passes.graph import form_dispatches
 from ternq_iree.passes.graph.select_kernels import problem_of
 from ternq_iree.passes.lower import joint_regions
 from ternq_iree.passes.lower.dispatching import Dispatcher
+from ternq_iree.passes.lower.fetch_ahead import Fetcher
 from ternq_iree.passes.lower.region import Region
 from ternq_iree.passes.rewriting import apply_patterns, ops_named
 
@@ -24,10 +24,11 @@ def run(module: Any, options: Options) -> None:
     if not ops_named(module, ops.DISPATCH):
         form_dispatches.run(module, options)
     dispatcher = Dispatcher(module, options.device)
+    fetcher = Fetcher(module, options.device)
     kernels = _KERNELS | {name: definition.kernel for name, definition in DEFINITIONS.items()}
 
     def lower(op: Any) -> list[Any]:
-        region = Region(op, dispatcher)
+        region = Region(op, dispatcher, fetcher)
         return (joint_regions.lowering_of(region) or kernels[region.root.name])(region)
 
     apply_patterns(module, {ops.DISPATCH: lower})
@@ -38,19 +39,7 @@ def _products(region: Region) -> list[Any]:
     problems, schedule = tuple(map(problem_of, matmuls)), form_dispatches.schedule_of(region.root)
     for problem in problems:
         choice.check(schedule, problem, region.device)
-    first = next(op for op in region.body if op.name != ops.BIND)
-    products, given = Products(problems, schedule), map(region.outside, first.operands)
-    operands = dict(zip(schedule.activation_names(problems[0]), given, strict=False))
-    for number, op in enumerate(matmuls):
-        names = products.own_names(number)
-        operands |= {names[role]: value for role, value in region.weights(op.operands[1]).items()}
-        terms = zip(problems[number].term_names, terms_of(op), strict=True)
-        operands |= {names[name]: region.outside(term) for name, term in terms}
-    if problems[0].experts or problems[0].residual:
-        operands["ids" if problems[0].experts else "residual"] = region.outside(matmuls[0].operands[2])
-    if first.name == ops.RMS_NORM:
-        operands["gain"] = region.outside(first.operands[1])
-    return region.dispatch(products, operands)
+    return region.dispatch_products(Products(problems, schedule), matmuls)
 
 
 def _sort_picks(region: Region) -> list[Any]:

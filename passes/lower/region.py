@@ -14,6 +14,8 @@ from ternq_iree.kernels.attention.heads import Heads
 from ternq_iree.kernels.lang.builder import Kernel
 from ternq_iree.kernels.lang.signature import numbered
 from ternq_iree.kernels.lang.values import I32
+from ternq_iree.kernels.matmul.epilogue import terms_of
+from ternq_iree.kernels.matmul.merged import Products
 from ternq_iree.kernels.prologue import on_cpu, on_gpu, staging
 from ternq_iree.kernels.prologue.prologue import Prologue
 from ternq_iree.kernels.prologue.sources import Glu, Joined, Plain, Source, Taken
@@ -22,6 +24,7 @@ from ternq_iree.kernels.tiles.take import Take
 from ternq_iree.passes.graph.attention_problems import heads_of
 from ternq_iree.passes.graph.form_dispatches import TOKENS
 from ternq_iree.passes.lower.dispatching import Dispatcher, Generator, Result, describe
+from ternq_iree.passes.lower.fetch_ahead import Fetcher
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,8 @@ class _OnDevice:
 
 
 class Region:
-    def __init__(self, op: Any, dispatcher: Dispatcher):
+    def __init__(self, op: Any, dispatcher: Dispatcher, fetcher: Fetcher):
+        self._fetcher = fetcher
         block = op.regions[0].blocks[0]
         self._op, self._dispatcher, self.device = op, dispatcher, dispatcher.device
         self._outside = dict(zip(block.arguments, op.operands, strict=True))
@@ -57,6 +61,7 @@ class Region:
     ) -> list[Any]:
         """By default the results are the region's."""
         results, count = results or list(self._op.results.types), self.tokens or self._op.operands[0]
+        generator, operands = self._fetcher.added_to(self._op, generator, operands)
         dispatch = self._dispatcher.over_tokens(generator, operands, results, count, by_slot=operands.get("cache"))
         return describe(dispatch, self._op)
 
@@ -77,6 +82,22 @@ class Region:
         type = WeightType.of(weight)
         take = Take(type.format, type.shape[-2], type.shape[-1], count=self.tokens, has_ids=bool(ids))
         return take, self.weights(weight, *ids)
+
+    def dispatch_products(self, products: Products, matmuls: Sequence[Any]) -> list[Any]:
+        """`matmuls` are the ops of its problems."""
+        first = next(op for op in self.body if op.name != ops.BIND)
+        problems, given = products.problems, map(self.outside, first.operands)
+        operands = dict(zip(products.schedule.activation_names(problems[0]), given, strict=False))
+        for number, op in enumerate(matmuls):
+            names = products.own_names(number)
+            operands |= {names[role]: value for role, value in self.weights(op.operands[1]).items()}
+            terms = zip(problems[number].term_names, terms_of(op), strict=True)
+            operands |= {names[name]: self.outside(term) for name, term in terms}
+        if problems[0].experts or problems[0].residual:
+            operands["ids" if problems[0].experts else "residual"] = self.outside(matmuls[0].operands[2])
+        if first.name == ops.RMS_NORM:
+            operands["gain"] = self.outside(first.operands[1])
+        return self.dispatch(products, operands)
 
     def dispatch_prologue(self) -> list[Any]:
         """Its result is the form that a ternq.stage names, or else float32. Any thin matmuls' come before it."""

@@ -2,10 +2,11 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 from generated import generate
-from reference import BLOCKS, error, gaussian, product, same_bits
+from reference import BLOCKS, error, gaussian, product, random_weights, rms_norm, same_bits
 from test_cuda_emulated import launcher
 
 import ternq_iree as tq
@@ -33,3 +34,53 @@ def test_they_give_the_bits_of_int8(name, group, fused, tmp_path, monkeypatch):
         results += code.run((x, w), launcher(code))
     assert error(results[1], product(x, np.asarray(w), "cuda-mma", name, group)) <= 1e-5
     assert same_bits(*results)
+
+
+@pytest.mark.parametrize(
+    ("name", "group", "depth", "form"),
+    [
+        ("q1_0", 64, 2432, "swiglu"),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [
+                ("q2_0", 64, 2368, "swiglu"),
+                ("pq2_0", 128, 2176, "geglu"),
+                ("tq2_0", 64, 2304, "geglu"),
+                ("i2_s", 64, 384, "residual"),
+                ("q2_0", 64, 25664, "bfloat16"),
+            ]
+        ),
+    ],
+)
+def test_a_token_gets_the_bits_that_it_has_among_others(name, group, depth, form, tmp_path):
+    """The warps' shares of K are uneven, and the longest is rounded in two turns."""
+    (first, second), dense = zip(*(random_weights(name, (48, depth), seed) for seed in (0, 1)), strict=True)
+    gain, bias, ones = gaussian(depth, seed=1), gaussian(48, seed=2), np.ones(48, np.float32)
+    x = gaussian(2, depth).astype(jax.numpy.bfloat16 if form == "bfloat16" else np.float32)
+
+    def layer(x, multiply, norm):
+        if form == "bfloat16":
+            return multiply(x, 0)
+        normed = norm(x, gain, 1e-6)
+        if form == "residual":
+            return x[:, :48] + multiply(normed, 0)
+        gate, up = multiply(normed, 0), multiply(normed, 1)
+        return norm(jax.nn.silu(gate) * up if form == "swiglu" else jax.nn.gelu(gate + bias) * (up - bias), ones, 1e-6)
+
+    def function(x):
+        def multiply(x, number):
+            return tq.matmul(x, (first, second)[number], group_size=group, preferred_element_type=np.float32)
+
+        return layer(x, multiply, lambda x, gain, eps: tq.nn.rms_norm(x, gain, eps))
+
+    results = []
+    for tokens in (1, 2):
+        code = generate(function, (x[:tokens],), "cuda", "sm_90", tmp_path / str(tokens))
+        assert all(step.tiling["planes"] == (tokens == 1) for step in code.steps)
+        assert any("_glu_cuda" in path.name for path in code.files(".ptx", "cuda_mma")) == (
+            tokens == 1 and form.endswith("glu")
+        )
+        results += code.run((x[:tokens],), launcher(code))
+    expected = layer(np.float32(x), lambda x, number: product(x, dense[number], "cuda-mma", name, group), rms_norm)
+    assert error(results[1], expected) <= 1e-3
+    assert same_bits(results[0], results[1][:1])

@@ -57,8 +57,8 @@ BLOCKS = {
     ),
 }
 # Unrotated and rotated.
-COUNTS = {"delta_net": (3, 5), "attention": (4, 5), "feed_forward": (3, 4), "experts": (5, 6), "shared_expert": (6, 8)}
-PORTABLE_COUNTS = COUNTS | {"attention": (3, 5), "feed_forward": (2, 4)}
+COUNTS = {"delta_net": (3, 5), "attention": (4, 5), "feed_forward": (2, 4), "experts": (5, 6), "shared_expert": (6, 8)}
+PORTABLE_COUNTS = COUNTS | {"attention": (3, 5)}
 GPUS = [("cuda", "sm_90"), ("vulkan-spirv", "nvidia")]
 # Bonsai 8B's.
 LAYER = [

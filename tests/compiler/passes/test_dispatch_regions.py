@@ -47,7 +47,7 @@ def test_a_decoder_layer(target, arch, prefix):
 def test_regions_go_back_into_opt(tmp_path, capsys):
     (path := tmp_path / "regions.mlir").write_text(regions("cuda", "sm_90"))
     assert main(["opt", str(path), "--ternq-lower-to-kernels", "--target=cuda", "--arch=sm_90"]) == 0
-    assert capsys.readouterr().out.count("flow.dispatch") == 7
+    assert capsys.readouterr().out.count("flow.dispatch") == 6
 
 
 def test_explain_has_every_dispatch_and_marks_irees():

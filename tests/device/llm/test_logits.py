@@ -69,8 +69,8 @@ def test_it_compiles_for_other_gpus(target):
     engine = parts_of(MODELS / "qwen3-random-Q1_0.gguf", 256, target=target, arch=OTHER_GPUS[target])[0]
     for name in ("decode1", "prefill512"):
         assert len(engine.function(name).explain()) >= 10
-    if target == "cuda":  # besides the embedding, the head and top-k, a layer is 8 dispatches
-        assert engine.function("decode1").ir("kernels").count("flow.dispatch") == 2 * 8 + 3
+    if target == "cuda":  # besides the embedding, the head and top-k, a layer is 6 dispatches
+        assert engine.function("decode1").ir("kernels").count("flow.dispatch") == 2 * 6 + 3
         # Our own JAX code: the batch's slot and count, and for `decode` the choice of a token too.
         dispatches = [engine.function(name).explain().dispatches for name in ("prefill512", "decode1")]
         fusions = [sum(each.kernel.startswith("fusion") for each in own) for own in dispatches]

@@ -13,6 +13,7 @@ from ternq_iree.kernels.lang.fragment import Fragment
 from ternq_iree.kernels.lang.values import F32, F64, I32, I64, Index, Type, Value, as_value, constant, intrinsic
 
 INPUTS_MARK = "// needs its inputs, after weights"
+LOAD_HINT = "relaxed.cta.L1::no_allocate"
 _CONSTRAINTS = {I32: "r", I64: "l", F32: "f", F64: "d"}
 
 
@@ -198,6 +199,28 @@ def copy_async(target: Value, source: Value, size: Value | None = None) -> None:
     _ptx(f"cp.async.cg.shared.global [$0], [$1], 16{', $2' * len(sizes)};", [], [target, source, *sizes])
 
 
+def load_once(address: Value, count: int, hint: str = "") -> list[Value]:
+    """So many words that no kernel writes meanwhile, and nobody reads again soon. LLVM leaves the load where it is."""
+    target = _registers(0, count) if count > 1 else "$0"
+    return _ptx(
+        f"ld.global.{hint or LOAD_HINT}{f'.v{count}' * (count > 1)}.b32 {target}, [${count}];", [I32] * count, [address]
+    )
+
+
+def end_block(number: int) -> None:
+    """`ptxas` starts the `load_once`s before it ahead of any work after. Each in a kernel needs its own `number`.
+
+    It is a loop that only a workgroup deep in a grid of three axes would enter.
+    """
+    test = f".reg .pred is; .reg .b32 z; mov.u32 z, %ctaid.z; setp.eq.u32 is, z, {2**15 + number};"
+    _ptx(f"{{ {test} again: bar.warp.sync -1; @is bra.uni again; }}", [], [])
+
+
+def prefetch_bulk(address: Value, size: Value) -> None:
+    """Start fetching so many bytes into the L2. Both are multiples of 16. Needs sm_90."""
+    _ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", [], [address, size])
+
+
 def mark_inputs_needed(weights: Sequence[int]) -> None:
     """As a stage of the resident kernel, all threads wait here for earlier stages. Before, they read only `weights`."""
     _ptx(" ".join(map(str, [INPUTS_MARK, *weights])), [], [])
@@ -269,6 +292,15 @@ def larger_magnitude(peak: Value, value: Value) -> Value:
 def warp_maximum(value: Value) -> Value:
     """Unsigned. Needs sm_80."""
     return _ptx("redux.sync.max.u32 $0, $1, -1;", [I32], [value], pure=True)[0]
+
+
+def warp_sum(value: Value) -> Value:
+    """Of integers. Needs sm_80."""
+    return _ptx("redux.sync.add.u32 $0, $1, -1;", [I32], [value], pure=True)[0]
+
+
+def rotate_left(word: Value, bits: Value) -> Value:
+    return _ptx("shf.l.wrap.b32 $0, $1, $1, $2;", [I32], [word, bits], pure=True)[0]
 
 
 def mask_and_flip(value: Value, mask: int, flip: int) -> Value:

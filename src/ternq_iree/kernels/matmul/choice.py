@@ -44,6 +44,8 @@ def choose(problem: Matmul, device: Device, tuning: Tuning, family: str | None =
     if entry := _measured_entry(problem, device, tuning, family):
         schedule = schedule_of(entry.family, entry.tiling).adapted(problem)
         reason = f"measured at M = {entry.tokens}"
+        if entry.tokens > 1 and (alone := schedule.alone(problem, device)) != schedule:
+            schedule, reason = alone, f"{default_reason(device)}, and the split of K {reason}"
     else:
         kind = family_named(family) if family else preferred_family(problem, device)
         kind.refuse(kind.refusal(problem, device))

@@ -9,7 +9,10 @@ from ternq_iree.kernels.lang.builder import Builder, Kernel, when
 from ternq_iree.kernels.lang.signature import KernelSignature, present
 from ternq_iree.kernels.lang.values import Index
 from ternq_iree.kernels.matmul.cpu.spacing import spaced_out
+from ternq_iree.kernels.matmul.cuda.mma import CudaMma
+from ternq_iree.kernels.matmul.cuda.one_token import Gate
 from ternq_iree.kernels.matmul.problem import Matmul, MatmulSchedule
+from ternq_iree.kernels.prologue.sources import Glu
 
 
 @dataclass(frozen=True)
@@ -59,3 +62,25 @@ class Products:
                 is_own &= k.group_y < k.tokens
             with when(is_own):
                 self.schedule.emit(k.part(self.own_names(number), *groups), problem)
+
+
+@dataclass(frozen=True)
+class GatedProducts(Products):
+    """A GLU's up projection and its gate, for one token on CUDA. Each workgroup has rows of both, and gates them."""
+
+    schedule: CudaMma
+    glu: Glu
+
+    def kernel(self, device: Device) -> Kernel:
+        (up, gate), both = self.problems, super().kernel(device)
+
+        def body(k: Builder) -> None:
+            self.schedule.emit(k, up, Gate(self.glu, gate, k.part(self.own_names(1), k.group_x, k.group_y)))
+
+        return dataclasses.replace(
+            both,
+            name=f"{both.name}_glu",
+            signature=KernelSignature(both.signature.inputs),
+            grid=lambda tokens: self.schedule.grid(dataclasses.replace(up, rows=2 * up.rows), tokens),
+            body=body,
+        )

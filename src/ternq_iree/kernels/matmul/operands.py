@@ -67,15 +67,18 @@ class Operands(WeightAddresses):
         """NaN where the expert's id is out of range."""
         return value if self._valid is None else select(self._valid, value, floats.NAN)
 
-    def store(self, slot: Index, row: Value, value: Value) -> None:
-        """Write `value`, whose lanes are neighbouring rows, leaving out whatever is past the end."""
+    def store(self, slot: Index, row: Value, value: Value, residual: Value | None = None) -> None:
+        """Write `value`, whose lanes are neighbouring rows, leaving out whatever is past the end.
+
+        A kernel that has read the `residual` of one row early gives it.
+        """
         problem, lanes = self._problem, max(value.type.lanes, 1)
         value = self.checked(value)
         at, whole = self._unsorted(slot) * problem.rows + row, problem.rows - problem.rows % lanes
         with when(as_value(slot) < self.slots):
             if self._device.is_cpu or problem.rows % lanes == 0:
                 with when(row < whole):
-                    self._write(at, row, value)
+                    self._write(at, row, value, residual)
                 if whole < problem.rows:
                     with when(row.equals(whole)):
                         self._write(at, row, value.shuffle(range(problem.rows - whole)))
@@ -94,9 +97,9 @@ class Operands(WeightAddresses):
         with when(slot < self.slots):
             repeat(minimum(self._problem.rows - first_row, count), write)
 
-    def _write(self, at: Index, row: Index, value: Value) -> None:
+    def _write(self, at: Index, row: Index, value: Value, residual: Value | None = None) -> None:
         if self._residual:
-            value += self._residual.load(at, value.type.lanes)
+            value += self._residual.load(at, value.type.lanes) if residual is None else residual
         if self._epilogue:
             lanes = [self._epilogue.apply(total, at + lane, row + lane) for lane, total in enumerate(value.lanes())]
             value = from_lanes(lanes) if value.type.lanes else lanes[0]

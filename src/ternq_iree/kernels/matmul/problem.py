@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -178,6 +178,14 @@ class MatmulSchedule(Schedule[Matmul]):
         """This tiling for a problem with smaller groups, a norm or a GLU, which tuning does not tell apart. They take
         more shared memory. `ordering_fields` stay."""
         return self
+
+    def alone(self, problem: Matmul, device: Device) -> Self:
+        """Where the problem has one token and a kernel of its own for that, its tiling, with the bits of this one."""
+        return self
+
+    def with_glu(self, problems: Sequence[Matmul]) -> Self | None:
+        """This tiling of a gate's and an up projection's rows, for a kernel that also applies their GLU, if one can."""
+        return None
 
     def as_stage(self, problem: Matmul, device: Device) -> Self:
         """This tiling within the resident kernel, with the same bits."""

@@ -61,7 +61,7 @@ class Code:
         while starts:
             for number in itertools.takewhile(lambda n: n not in seen, range(starts.pop(), len(lines))):
                 seen.add(number)
-                if re.match(r"(ld|st|atom|red)\.(?!param|shared|local)", lines[number]):
+                if re.match(r"(ld|st|atom|red)\.(?!param|shared|local|.*L1::no_allocate)", lines[number]):
                     return True
                 if branch := _BRANCH.match(lines[number]):
                     starts.append(labels[branch[2]])

@@ -8,7 +8,7 @@ import abc
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -16,11 +16,11 @@ from ternq_iree.core.devices import Device
 from ternq_iree.core.layout import TILE_ROWS
 from ternq_iree.kernels.isa import cuda_isa
 from ternq_iree.kernels.lang import elementary, floats
-from ternq_iree.kernels.lang.builder import Buffer, Builder, barrier, loop, when
+from ternq_iree.kernels.lang.builder import Buffer, Builder, Kernel, barrier, loop, when
 from ternq_iree.kernels.lang.fragment import Fragment, registers_of
 from ternq_iree.kernels.lang.values import F32, I32, Index, Value, as_value, ceil_div, constant, fma, from_lanes
+from ternq_iree.kernels.matmul.cuda import one_token
 from ternq_iree.kernels.matmul.cuda.activations import TOKEN_SHARES, RawActivations, StagedActivations
-from ternq_iree.kernels.matmul.cuda.bit_planes import BitPlanes
 from ternq_iree.kernels.matmul.cuda.fragments import SUMS, WARP, Cell, WeightStage, encoding_of
 from ternq_iree.kernels.matmul.cuda.rings import BulkRing
 from ternq_iree.kernels.matmul.operands import Operands, operands_of
@@ -30,6 +30,8 @@ from ternq_iree.kernels.resident import stages as resident
 from ternq_iree.kernels.tiles.unpack import EACH_BYTE
 
 _TOKENS = Fragments.TOKENS
+_LONGEST_SHARE = 4096  # of K, for a warp whose code is all unrolled
+WARPS_PER_UNIT, MOST_TILES, WORDS_AHEAD, FUSED_DEPTH = 16, 10, 56, 1 << 20
 
 # From a cell of weights to its results for each octet of tokens, as two factors.
 _Multiplier = Callable[[Cell], list[tuple[Fragment, Fragment]]]
@@ -249,7 +251,7 @@ class CudaMma(_SplitDepth):
     switches: ClassVar = ("bulk", "fused", "planes")
 
     fused: int  # 1: each workgroup rounds the activations itself, which saves a launch
-    planes: int = 0  # 1: one token's products are counts of bits, with the same results
+    planes: int = 0  # 1: the kernel for one token, with the same results. Its `stages` are in registers
 
     @classmethod
     def refusal(cls, problem: Matmul, device: Device) -> str | None:
@@ -271,7 +273,9 @@ class CudaMma(_SplitDepth):
         warps = (16 if narrow else 8) // (2 if problem.format.block > 128 or problem.batch > 24 else 1)
         is_shallow = 4 * problem.depth <= 5 * problem.rows  # timed up to a square; the rest is for DeltaNet's output
         fused = problem.batch <= 4 and is_shallow and (roomy or narrow)
-        return cls(tiles, problem.even_split(warps), 4, 2, 0, int(fused))._fitted(problem, device)
+        return (
+            cls(tiles, problem.even_split(warps), 4, 2, 0, int(fused))._fitted(problem, device).alone(problem, device)
+        )
 
     @classmethod
     def candidates(cls, problem: Matmul, device: Device) -> Iterator[Self]:
@@ -285,10 +289,39 @@ class CudaMma(_SplitDepth):
         fused, planes = self.fused and not problem.has_prologue, self.planes and _has_planes(problem)
         return dataclasses.replace(super().adapted(problem), fused=int(fused), planes=int(planes))
 
-    def as_stage(self, problem: Matmul, device: Device) -> Self:
+    def alone(self, problem: Matmul, device: Device) -> Self:
         """1-bit `mma` is known to be fast only on Hopper."""
-        planes = _has_planes(problem) and device.capability == 90
-        return dataclasses.replace(super().as_stage(problem, device), planes=int(planes))
+        steps = ceil_div(problem.blocks, self.warps)
+        if not _has_planes(problem) or device.capability != 90 or steps * problem.format.block > _LONGEST_SHARE:
+            return self
+        slots = (problem.tokens or 1) * problem.picks
+        units = ceil_div(device.units * self._per_unit, slots)
+        tiles = problem.even_tiles(dataclasses.replace(device, units=units), MOST_TILES)
+        stages = max(1, WORDS_AHEAD // (tiles * problem.layout.cell_words // WARP))
+        fused = self.fused if problem.has_prologue else problem.tiles <= units * tiles and problem.depth <= FUSED_DEPTH
+        return dataclasses.replace(self, tiles=tiles, stages=min(stages, steps), bulk=0, fused=int(fused), planes=1)
+
+    def as_stage(self, problem: Matmul, device: Device) -> Self:
+        return self if self.planes else super().as_stage(problem, device)
+
+    def with_glu(self, problems: Sequence[Matmul]) -> Self | None:
+        is_able = self.planes and all(problem.output == "f32" for problem in problems)
+        return dataclasses.replace(self, tiles=self.tiles + self.tiles % 2) if is_able else None
+
+    def shared_bytes(self, problem: Matmul) -> int:
+        return 4 * one_token.shared_words(self.tiles, self.warps) if self.planes else super().shared_bytes(problem)
+
+    def kernel(self, problem: Matmul, device: Device) -> Kernel:
+        return dataclasses.replace(super().kernel(problem, device), per_unit=self._per_unit * self.planes)
+
+    @property
+    def _per_unit(self) -> int:
+        return max(WARPS_PER_UNIT // self.warps, 1)
+
+    def emit(self, k: Builder, problem: Matmul, gate: one_token.Gate | None = None) -> None:
+        if not self.planes:
+            return super().emit(k, problem)
+        one_token.OneToken(problem, self.tiles, self.warps, self.stages, bool(self.fused), gate).emit(k)
 
     def refitted(self, problem: Matmul, device: Device) -> Self:
         """Taking in a norm or a GLU saves a launch. It changes the last bits, so it must not depend on the tiling or on
@@ -311,7 +344,7 @@ class CudaMma(_SplitDepth):
     def activations(self, problem: Matmul) -> RawActivations | StagedActivations:
         if self.fused:
             return RawActivations(problem, self.width(problem), self.normalizes(problem), self.gates(problem))
-        return StagedActivations(problem, self.width(problem), bool(problem.experts or self.planes))
+        return StagedActivations(problem, self.width(problem), bool(problem.experts))
 
     def multiplier(
         self, k: Builder, problem: Matmul, shared: Buffer, at: Index, first_token: Index, group: int
@@ -321,7 +354,7 @@ class CudaMma(_SplitDepth):
             b, scales = self.activations(problem).operands(k, shared, at, first_token, group, octet)
             # Sums start at MAGIC_BITS, so that they read as floats, less the zero's share.
             seeds = SUMS.filled(constant(floats.MAGIC_BITS, I32))
-            if encoding.zero or self.planes:
+            if encoding.zero:
                 seeds = cuda_isa.mma_steps([constant(0xFF * EACH_BYTE, I32)] * (2 * len(b)), b, seeds)
             columns.append((b, SUMS.by_column([scale * (1 / encoding.gain) for scale in scales]), seeds))
 
@@ -329,11 +362,7 @@ class CudaMma(_SplitDepth):
             a = cell.operands(group, encoding)
             return [(cell.scaled(cuda_isa.mma_steps(a, b, seeds)), factors) for b, factors, seeds in columns]
 
-        if not self.planes:
-            return multiply
-        [(b, factors, seeds)] = columns
-        planes = BitPlanes(problem, k.thread % WARP, b, group)
-        return lambda cell: [(cell.scaled(planes.add_products(cell, seeds), encoding.gain), factors)]
+        return multiply
 
 
 def _has_planes(problem: Matmul) -> bool:
