@@ -82,7 +82,6 @@ class _Specialization:
         self.traced, self._arguments, self._built = traced, arguments, dict[Device, cache.Built]()
         self.is_symbolic = Signature(arguments, (), (), ()).is_symbolic
         self.argument_names = names
-        self.returns_keys = random_keys.has_keys(traced.result_tree)
 
     def finish(self, build: Callable[[], cache.Built], threads: int | None) -> None:
         traced, options = self.traced, self.options
@@ -139,15 +138,18 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         specialization, leaves, specs = self._specialize(args, kwargs)
-        results = specialization.traced.result_tree.unflatten(specialization.program(leaves, specs))
-        return random_keys.wrapped(results) if specialization.returns_keys else results
+        return specialization.traced.result_tree.unflatten(specialization.program(leaves, specs))
 
     def device_put(self, value: Any) -> Any:
         """A pytree of arrays, copied to this function's device."""
         backend = backend_for(self.target)
-        return jax.tree.map(
-            lambda leaf: leaf if random_keys.is_key(leaf) else put(backend, leaf, _canonical_dtype(leaf)), value
-        )
+
+        def placed(leaf: Any) -> Any:
+            if (integers := random_keys.integers_of(leaf)) is None:
+                return put(backend, leaf, _canonical_dtype(leaf))
+            return random_keys.on_device(placed(integers), random_keys.generator_of(leaf))
+
+        return jax.tree.map(placed, value)
 
     def check(self, *args: Any, **kwargs: Any) -> Any:
         """Call it, and `jax.jit` of the same function on the CPU. Gives the results' pytree, each leaf its relative
@@ -192,11 +194,13 @@ class Compiled:
         if statics:
             args = tuple(None if position in statics else argument for position, argument in enumerate(args))
         leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
-        if any(type(leaf) is not DeviceArray and random_keys.is_key(leaf) for leaf in leaves):
-            args, kwargs = random_keys.unwrapped((args, kwargs))
-            leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
+        key_types = []
+        for position, leaf in enumerate(leaves):
+            if type(leaf) is not DeviceArray and (integers := random_keys.integers_of(leaf)) is not None:
+                leaves[position] = integers
+                key_types.append((position, leaf.dtype))
         kinds = [leaf._spec if type(leaf) is DeviceArray else _kind_of(leaf) for leaf in leaves]
-        structure = tree, *[(type(value), value) for value in statics.values()]
+        structure = tree, *key_types, *[(type(value), value) for value in statics.values()]
         key = *structure, *kinds
         try:
             found = self._specializations.get(key)
@@ -217,6 +221,7 @@ class Compiled:
 
     def _compile(self, args: tuple[Any, ...], kwargs: dict[str, Any], statics: dict[int, Any]) -> _Specialization:
         tree: Any
+        args, kwargs = random_keys.unwrapped((args, kwargs))
         leaves, tree = jax.tree_util.tree_flatten((args, kwargs))
 
         def call_flat(function: Callable[..., Any], *values: Any) -> Any:

@@ -1,5 +1,8 @@
 """Ordinary JAX programs of the kinds that compilers get wrong, against `jax.jit`."""
 
+import pickle
+from copy import deepcopy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +12,7 @@ from jax import lax
 from reference import error, gaussian, random_weights
 
 import ternq_iree as tq
+from ternq_iree.runtime.backends import backend_for
 
 X, TALL, KEYS = gaussian(8, 16), gaussian(64, 16), gaussian(3, 1, 1, 64)
 GROUPS = {}
@@ -240,6 +244,30 @@ def test_random_keys_go_in_and_come_out(target):
         state, *results = compiled(state, X)
         assert state["key"] == expected_state["key"]
         assert_same(results, expected)
+
+
+def test_a_random_key_stays_on_the_device_and_is_still_a_key(target, monkeypatch):
+    def advance(key):
+        return jax.random.split(key)[0]
+
+    compiled, first = tq.compile(advance, target=target), jax.random.key(3)
+    key = compiled(compiled.device_put(first))
+    with monkeypatch.context() as patch:
+        for copy in ("read", "write"):
+            patch.setattr(backend_for(target), copy, None)
+        key = compiled(compiled(key))
+    expected = advance(advance(advance(first)))
+    uses = [
+        *(lambda key: key, advance, jax.jit(advance), jax.device_put, deepcopy, jax.block_until_ready),
+        *(lambda key: pickle.loads(pickle.dumps(key)), lambda key: key.reshape(1)[0], lambda key: key.copy()),
+        *(lambda key: jnp.stack([key, key]), lambda key: jax.jit(lambda: advance(key))()),
+        lambda key: tq.compile(lambda: advance(key), target=target)(),
+    ]
+    for use in uses:
+        assert jax.random.key_data(use(key)).tolist() == jax.random.key_data(use(expected)).tolist()
+    assert (key.dtype, key.shape, key.sharding) == (expected.dtype, expected.shape, expected.sharding)
+    other = compiled(jax.random.key(3, impl="rbg"))
+    assert other == advance(jax.random.key(3, impl="rbg"))
 
 
 def test_symbolic_sizes(target):
