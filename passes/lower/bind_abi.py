@@ -13,9 +13,10 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, hal
 
 from ternq_iree.core.options import Options
+from ternq_iree.dialect import ops
 from ternq_iree.passes.lower.replay import allocate
-from ternq_iree.passes.rewriting import dynamic_sizes, optimization_barrier, public_functions
-from ternq_iree.passes.stablehlo.protect_updates import updated_arguments
+from ternq_iree.passes.rewriting import VIEWS, dynamic_sizes, memory_of, optimization_barrier, public_functions
+from ternq_iree.passes.stablehlo.protect_updates import updated_arguments, updated_operand
 
 UPDATES = "ternq.updates"  # for each result, the donated argument that it updates, or -1
 
@@ -28,22 +29,48 @@ def run(module: Any, options: Options) -> None:
         updates = updated_arguments(function, options.donated)
         with ir.InsertionPoint(exit.operations[-1]):
             for position, argument in enumerate(arguments):
-                if position not in updates:  # without a later use, IREE feels free to overwrite an argument
+                # Without a later use, IREE feels free to overwrite an argument. With one, it copies every view of it.
+                if position not in updates and not _is_only_read(argument):
                     optimization_barrier(argument)
-        attributes = [ir.DictAttr.get({})] * len(arguments)
         for position in (position for position, updated in enumerate(updates) if updated < 0):
             if options.symbols:
                 with ir.InsertionPoint(exit.operations[-1]), function.location:
                     exit.operations[-1].operands[position] = _in_new_buffer(results[position])
                 continue
-            entry.add_argument(ir.Type.parse("!hal.buffer"), function.location)
-            attributes.append(ir.DictAttr.get({"iree.abi.output": ir.IntegerAttr.get(ir.IndexType.get(), position)}))
+            buffer = entry.add_argument(ir.Type.parse("!hal.buffer"), function.location)
+            with function.location:
+                _store_in(buffer, exit.operations[-1].operation, position)
         type = ir.FunctionType.get([argument.type for argument in entry.arguments], [result.type for result in results])
         function.attributes["function_type"] = ir.TypeAttr.get(type)
-        function.attributes["arg_attrs"] = ir.ArrayAttr.get(attributes)
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get({})] * len(entry.arguments))
         function.attributes[UPDATES] = ir.DenseI64ArrayAttr.get(updates)
         if "res_attrs" in function.attributes:
             del function.attributes["res_attrs"]
+
+
+def _is_only_read(value: Any) -> bool:
+    def only_reads(user: Any, position: int) -> bool:
+        if user.name in (*VIEWS, "flow.tensor.slice"):
+            return _is_only_read(user.result)
+        return user.name.endswith(".return") or (user.name == "flow.dispatch" and updated_operand(user) != position)
+
+    return all(only_reads(use.owner.operation, use.operand_number) for use in value.uses)
+
+
+def _store_in(buffer: Any, returning: Any, position: int) -> None:
+    """IREE has a dispatch write straight into the buffer only if all other readers take the result from there."""
+    result = returning.operands[position]
+    source, others = memory_of(result, within=returning.block), list(returning.operands)
+    del others[position]
+    maker = ops.producer(source, "flow.dispatch")
+    is_own = maker is not None and maker.block == returning.block and source not in map(memory_of, others)
+    if is_own and updated_operand(maker) is None and _is_only_read(source):
+        with ir.InsertionPoint.after(maker):
+            stored = hal.TensorAliasOp(source, [], buffer).result
+        source.replace_all_uses_except(stored, stored.owner.operation)
+    else:
+        with ir.InsertionPoint(returning):
+            returning.operands[position] = hal.TensorAliasOp(result, [], buffer).result
 
 
 def _in_new_buffer(value: Any) -> Any:

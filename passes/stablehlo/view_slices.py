@@ -14,6 +14,7 @@ from ternq_iree.kernels.fusions.positions import Position
 from ternq_iree.kernels.fusions.reading import Reader, shifted_inside
 from ternq_iree.kernels.lang.values import I32, Value, as_value
 from ternq_iree.passes.rewriting import apply_patterns, memory_of
+from ternq_iree.passes.stablehlo.protect_updates import updated_operand
 
 _ALIGNMENT = 256  # bytes: the most that Vulkan may ask of a binding's offset
 _WORD = 4  # bytes: kernels read narrower elements a word at a time
@@ -46,10 +47,21 @@ def _view(op: Any, options: Options) -> Any:
         first = tuple(root.attributes["start_indices"])
     else:
         return None
+    if not starts and not start_bytes:
+        _bind_whole(op.result, outside[source])
     offsets, sizes = (
         [arith.index_castui(ir.IndexType.get(), as_value(n).mlir) for n in side] for side in (first, part)
     )
     return flow.TensorSliceOp(root.result.type, outside[source], [], offsets, sizes, []).result
+
+
+def _bind_whole(start: Any, whole: Any) -> None:
+    """IREE copies a view of an argument. A kernel that only reads its start can as well be given all of it."""
+    for user, position in [(use.owner.operation, use.operand_number) for use in start.uses]:
+        if user.name == ops.RESHAPE:
+            _bind_whole(user.result, whole)
+        elif user.name == "flow.dispatch" and updated_operand(user) != position:
+            user.operands[position] = whole
 
 
 def _never_changes(value: Any, options: Options) -> bool:

@@ -1,8 +1,9 @@
 // RUN: --ternq-bind-abi | KEPT
 // RUN: --ternq-bind-abi --donate 0 | DONATED
 
-// KEPT: %arg2: !hal.buffer {iree.abi.output = 0 : index}{{.*}}ternq.updates = array<i64: -1>
+// KEPT: %arg2: !hal.buffer{{.*}}ternq.updates = array<i64: -1>
 // KEPT: util.optimization_barrier %arg0
+// KEPT: hal.tensor.alias {{.+}} to %arg2
 // DONATED: %arg1: tensor<2xf32>) {{.*}}ternq.updates = array<i64: 0>
 // DONATED-NOT: util.optimization_barrier %arg0
 // DONATED: util.optimization_barrier %arg1

@@ -3,6 +3,8 @@
 It is int32, with a column for each sequence, which is called its lane.
 """
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,9 @@ def advanced(carry: Any, chosen: Any) -> Any:
     rows = xp.arange(ROWS, dtype=np.int32)[:, None]
     is_newest = rows == RECENT + (carry[POSITION] & (MOST_AHEAD - 1))
     following = xp.where((rows == TOKEN) | is_newest, chosen, carry + (rows == POSITION))
-    has_ended = (carry[STOPS:] == chosen).any(0) | (carry[POSITION] + 1 >= carry[END])
+    # Row by row, since a reduction would take a dispatch of its own.
+    is_stop = functools.reduce(operator.or_, (carry[row] == chosen for row in range(STOPS, ROWS)))
+    has_ended = is_stop | (carry[POSITION] + 1 >= carry[END])
     following = xp.where((rows == SLOT) & has_ended, PADDING, following)
     return xp.where(carry[SLOT] == PADDING, carry, following)
 

@@ -61,7 +61,7 @@ class _Functions:
 
     def decode(self, carry: Any, knobs: Any, state: list[Any]) -> Any:
         """For each lane one token in and the next one out, chosen with no penalties."""
-        logits, state = self._step(Batch(carry[TOKEN, :, None], carry[POSITION], carry[SLOT]), state)
+        logits, state = self._step(Batch(carry[TOKEN].reshape(-1, 1), carry[POSITION], carry[SLOT]), state)
         return advanced(carry, _chosen(logits, carry, knobs)), logits, state
 
     def snapshot(self, slot: Any, state: list[Any]) -> tuple[list[Any], list[Any]]:
