@@ -1,7 +1,8 @@
 """The largest of each row, in order. Ties go to the lower index, and NaN is the largest of all.
 
 Floats become unsigned keys that order in the same way. A CPU scans a row. On a GPU each workgroup merges the sorted
-runs of a span in pairs and keeps their best, and further dispatches do the same to what is left.
+runs of a span in pairs and keeps their best, and further dispatches do the same to what is left. `sieve` is faster
+where it fits.
 """
 
 import dataclasses
@@ -39,6 +40,10 @@ class TopK:
     is_first: bool = True
     total_order: bool = False  # IEEE's, as in `lax.top_k`: -0 is below 0, and a NaN with a sign below all
 
+    @property
+    def name(self) -> str:
+        return f"top_{self.count}_of_{self.length}"
+
     def groups(self, device: Device) -> int:
         return 1 if device.is_cpu else ceil_div(self.length, self._span)
 
@@ -48,7 +53,7 @@ class TopK:
 
     def kernel(self, device: Device) -> Kernel:
         return Kernel(
-            f"top_{self.count}_of_{self.length}",
+            self.name,
             KernelSignature(("x",) if self.is_first else ("keys", "ids"), ("top_keys", "top_ids")),
             self.rows,
             lambda rows: (self.groups(device), rows),
@@ -67,7 +72,7 @@ class TopK:
         levels = min((_SPAN // self._run).bit_length() - 1, (self.length // self._run - 1).bit_length())
         return self._run << levels
 
-    def _entry(self, k: Builder, index: Index, lanes: int = 0) -> tuple[Value, Value]:
+    def entry(self, k: Builder, index: Index, lanes: int = 0) -> tuple[Value, Value]:
         source = k.bind("x" if self.is_first else "keys")
         at = k.group_y * self.length + index
         bits = source.load(at, lanes)
@@ -77,9 +82,10 @@ class TopK:
             return maximum(select(bits >= _SIGN, bits ^ -1, bits | _SIGN), 1), as_value(index)
         return ordered_key(bits), as_value(index)
 
-    def _write(self, k: Builder, rank: Index, key: Value, id: Value) -> None:
-        at = (k.group_y * self.groups(k.device) + k.group_x) * self.count + rank
-        if self.next_round(k.device) is None:
+    def write(self, k: Builder, rank: Index, key: Value, id: Value, is_last: bool = False) -> None:
+        groups = 1 if is_last else self.groups(k.device)
+        at = (k.group_y * groups + k.group_x) * self.count + rank
+        if groups == 1:
             key = select(key >= _SIGN, key ^ _SIGN, key ^ -1 if self.total_order else _SIGN - key | _SIGN)
         k.bind("top_keys").store(at, key)
         k.bind("top_ids").store(at, id)
@@ -94,19 +100,19 @@ class TopK:
             return [place[0] - 1]
 
         def consider(index: Index) -> None:
-            key, id = self._entry(k, index)
+            key, id = self.entry(k, index)
             with when(keys.load(self.count) < key):
                 [place] = loop_while(lambda at: keys.load(at[0] - 1) < key, make_room, [as_value(self.count)])
                 keys.store(place, key)
                 ids.store(place, id)
 
         def glance(number: Index) -> None:
-            with when(keys.load(self.count) < self._entry(k, number * _GLANCE, _GLANCE)[0].reduce("MAXUI")):
+            with when(keys.load(self.count) < self.entry(k, number * _GLANCE, _GLANCE)[0].reduce("MAXUI")):
                 repeat(_GLANCE, lambda step: consider(number * _GLANCE + step))
 
         repeat(self.length // _GLANCE, glance)
         repeat(self.length % _GLANCE, lambda step: consider(self.length // _GLANCE * _GLANCE + step))
-        loop(self.count, lambda rank, _: self._write(k, rank, keys.load(rank + 1), ids.load(rank + 1)))
+        loop(self.count, lambda rank, _: self.write(k, rank, keys.load(rank + 1), ids.load(rank + 1)))
 
     def _merge(self, k: Builder) -> None:
         """An entry's new place is its own rank plus its rank in the other run, so a level takes one barrier."""
@@ -114,7 +120,7 @@ class TopK:
 
         def fetch(place: Value) -> None:
             index = k.group_x * self._span + place
-            key, id = self._entry(k, minimum(index, self.length - 1))
+            key, id = self.entry(k, minimum(index, self.length - 1))
             given[0].store(place, select(index < self.length, key, 0))
             given[1].store(place, select(index < self.length, id, _NO_ID))
 
@@ -126,7 +132,7 @@ class TopK:
             _each(k, runs * run, functools.partial(_place_entry, given, merged, run, longer))
             given, merged, run, runs = merged, given, longer, runs // 2
         barrier()
-        _each(k, self.count, lambda rank: self._write(k, rank, given[0].load(rank), given[1].load(rank)))
+        _each(k, self.count, lambda rank: self.write(k, rank, given[0].load(rank), given[1].load(rank)))
 
 
 def _each(k: Builder, count: int, action: Callable[[Value], None]) -> None:

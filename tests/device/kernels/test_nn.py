@@ -159,10 +159,14 @@ def test_top_k_and_argmax(compiler):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("length", "count"), [(1, 1), (3, 3), (1025, 40), (5000, 256), (70_000, 3), (151_669, 64)])
+@pytest.mark.parametrize(
+    ("length", "count"),
+    [(1, 1), (3, 3), (1025, 40), (2017, 64), (5000, 256), (70_000, 3), (90_001, 64), (151_669, 64), (262_144, 64)],
+)
 def test_top_k_of_ties_and_of_rows_in_order(compiler, length, count):
     rising = np.arange(length, dtype=np.float32)
-    x = np.stack([rising, -rising, np.zeros_like(rising), np.round(gaussian(length) * 3), gaussian(length)])
+    crowded = gaussian(length) - rising // 32 % 128 * 16  # the most cells pass the sieve's bound
+    x = np.stack([rising, -rising, np.zeros_like(rising), np.round(gaussian(length) * 3), gaussian(length), crowded])
     values, ids = compiler(lambda x: tq.nn.top_k(x, count))(x)
     assert same_bits(ids, np.int32(np.argsort(-x, kind="stable")[:, :count]))
     assert np.array_equal(values, np.take_along_axis(x, np.asarray(ids), 1))

@@ -40,10 +40,15 @@ def _kernel(region: Region) -> list[Any]:
     """With the attribute `total_order` it is `lax.top_k`."""
     from ternq_iree.dialect.types import tensor_type
     from ternq_iree.kernels.lang.values import I32
+    from ternq_iree.kernels.sieve import CellMaxima, Sieve
     from ternq_iree.kernels.top_k import TopK
 
     x, total_order = region.outside(region.root.operands[0]), "total_order" in region.root.attributes
     current, operands = TopK(region.tokens, x.type.shape[1], region.setting("count"), True, total_order), {"x": x}
+    if (sieve := Sieve(current)).suits(region.device):
+        first = CellMaxima(current)
+        [maxima] = region.dispatch(first, operands, [tensor_type((current.rows, first.cells), I32.mlir)])
+        return region.dispatch(sieve, operands | {"maxima": maxima})
     while (following := current.next_round(region.device)) is not None:
         keys, ids = region.dispatch(current, operands, [tensor_type((current.rows, following.length), I32.mlir)] * 2)
         current, operands = following, {"keys": keys, "ids": ids}
