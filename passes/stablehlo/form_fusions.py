@@ -188,7 +188,8 @@ class _Plan:
         cost, count = self._costs[value], _count(value)
         if op in self._rows.inner:  # a row is still in the cache, and what is the same along it is computed once
             return len(readings) > _MOST_COPIES**2
-        if len(readings) > (_MOST_COPIES if cost else _MOST_COPIES**2):
+        is_slight = cost <= _TRIVIAL and count <= _MOST_COPIES and not self._device.is_cpu  # as a random key's words
+        if len(readings) > (_MOST_COPIES if cost and not is_slight else _MOST_COPIES**2):
             return True
         return cost * (sum(readings.values()) - count) > self._dispatch + _STORING * count
 

@@ -12,12 +12,13 @@ from typing import Any
 
 from ternq_iree.kernels.fusions.elements import Element, Slots, convert, element_of
 from ternq_iree.kernels.fusions.fusion import GPU_THREADS, FusionKernel, Result, Workgroup, assumed_shape
+from ternq_iree.kernels.fusions.lanes import across_lanes
 from ternq_iree.kernels.fusions.positions import Position, Shape, divided, groups_of, product, unravel
 from ternq_iree.kernels.fusions.scalars import from_words, in_words
 from ternq_iree.kernels.fusions.shapes import Shapes
 from ternq_iree.kernels.fusions.summands import Products, Reduced, Summands
 from ternq_iree.kernels.fusions.sweeps import Rows, Sweep
-from ternq_iree.kernels.lang.builder import barrier, loop, repeat, when
+from ternq_iree.kernels.lang.builder import loop, repeat, when
 from ternq_iree.kernels.lang.values import Index, Value, as_value, ceil_div, minimum
 
 _MOST_STEPS = 1024  # of one lane, which also bounds a float sum's error
@@ -36,21 +37,6 @@ def total_of_lane(steps: Index, add: Callable[[list[Value], Index], list[Value]]
         return in_words(add(from_words(words, start), step))
 
     return from_words(loop(steps, add_next, in_words(start)), start)
-
-
-def combine_lanes(
-    summands: Summands, slots: Slots, thread: Value, lane: Value, lanes: int, totals: list[Value], stride: int = 1
-) -> None:
-    """Of GPU threads that are `stride` apart. The first lane's slot has the result."""
-    slots.store(thread, totals)
-
-    def halve(level: Index) -> None:
-        barrier()
-        half = as_value(lanes // 2) >> level
-        with when(lane < half):
-            slots.store(thread, summands.combine(slots.load(thread), slots.load(thread + half * stride)))
-
-    repeat(lanes.bit_length() - 1, halve)
 
 
 @dataclass(frozen=True)
@@ -148,13 +134,11 @@ class Reduction(FusionKernel):
         slot, lane = divided(thread, lanes) if self._is_along_rows else divided(thread, width)[::-1]
         flat = number * width + slot
         result = unravel(minimum(flat, product(kept) - 1), kept)  # spare threads must reach the barriers too
-        steps = groups_of(as_value(length) - lane, lanes)
+        is_even = isinstance(length, int) and length % lanes == 0  # a known count lets the loads overlap
+        steps = length // lanes if is_even else groups_of(as_value(length) - lane, lanes)
         start = self._summands.start(group.reader())
         totals = total_of_lane(steps, lambda totals, step: add(totals, result, step * lanes + lane), start)
-        if lanes > 1:
-            slots, stride = Slots(group.k, GPU_THREADS, self._summands.elements), 1 if self._is_along_rows else width
-            combine_lanes(self._summands, slots, thread, lane, lanes, totals, stride)
-            totals = slots.load(thread)
+        totals = across_lanes(group.k, [self._summands], [totals], lanes, 1 if self._is_along_rows else width)
         with when((flat < product(kept)) & as_value(lane).equals(0)):
             store(result, totals)
 
