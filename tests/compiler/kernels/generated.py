@@ -1,5 +1,6 @@
 """The code that IREE generates for a GPU, and a stand-in for its runtime that hands each dispatch to an emulator."""
 
+import itertools
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +43,7 @@ class Generated:
             pipeline.run_steps(module := pipeline.parse(self.stablehlo), steps, self.options)
             block = ops_named(module, "func.func")[-1].regions[0].blocks[0]
             copies = (np.array(leaf, order="C") for leaf in jax.tree.leaves(arguments))
-            values = dict(zip(block.arguments, copies, strict=False))
+            values = dict(itertools.zip_longest(block.arguments, copies))  # the results' buffers come last
             for op in (op.operation for op in block.operations):
                 operands = [values[operand] for operand in op.operands]
                 if op.name == "func.return":
@@ -77,8 +78,8 @@ def _dispatch(module, op, operands, launch):
 
 def _host(op, operands):
     """The results of an op between the dispatches."""
-    if op.name == "util.optimization_barrier":
-        return operands
+    if op.name in ("util.optimization_barrier", "hal.tensor.alias"):
+        return operands[:1]
     if op.name == "arith.constant" and not isinstance(op.result.type, ir.RankedTensorType):
         return [int(op.attributes["value"].value)]
     result = _unwritten(op.result.type)
