@@ -186,6 +186,7 @@ def _spoiled(q, k, v):
     v[5], v[6] = abs(v[5]) * 1e37 + 2e38, v[6] * 1e-25
     q[7], k[7], q[8], k[8] = q[7] * 1e30, k[7] * 1e-30, q[8] * 1e18, k[8] * 1e18
     k[9, 39] *= 1e30
+    v[3, -1, 0, 2], k[4, -1, 1, 0] = np.inf, np.nan  # hidden from all tokens
     return [q, k, v]
 
 
@@ -200,3 +201,4 @@ def _with_each_fill(q, k, v):
 
 EXTREMES = Case(_with_each_fill, 40, 40, batch=10)
 SPLIT_EXTREMES = EXTREMES._replace(positions=200)
+SKIPPED_EXTREMES = EXTREMES._replace(positions=100)  # two tiles in one workgroup, of which the second is hidden

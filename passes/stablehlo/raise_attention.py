@@ -16,14 +16,13 @@ from ternq_iree.core.devices import Device
 from ternq_iree.core.options import Options
 from ternq_iree.dialect import ops
 from ternq_iree.kernels.fusions import elementwise
-from ternq_iree.kernels.fusions.attention import Sizes, tiling_for
+from ternq_iree.kernels.fusions.attention import FLOATS, Sizes, tiling_for
 from ternq_iree.kernels.fusions.attributes import DotAxes, integers
 from ternq_iree.passes import hlo
 from ternq_iree.passes.graph.fuse_gates import is_all
 from ternq_iree.passes.rewriting import erase_unused, ops_named, users_of
 
 _DOT, _TRANSPOSE, _BROADCAST = (f"stablehlo.{name}" for name in ("dot_general", "transpose", "broadcast_in_dim"))
-_FLOATS = {"f32", "f16", "bf16"}
 _MOST_OPS, _MOST_TERMS = 24, 12  # of f, and the arrays that it reads
 
 Names = tuple[Hashable, ...]
@@ -282,7 +281,7 @@ class _Match:
 
 def _is_plain_product(dot: Any) -> bool:
     types = [each.type for each in (*dot.operands, dot.result)]
-    return all(t.has_static_shape and 0 not in t.shape and str(t.element_type) in _FLOATS for t in types)
+    return all(t.has_static_shape and 0 not in t.shape and str(t.element_type) in FLOATS for t in types)
 
 
 def _before_casts(value: Any) -> Any:

@@ -5,7 +5,7 @@ import pytest
 import test_cuda_emulated
 import test_metal
 from generated import generate
-from plain_attention import RAISED
+from plain_attention import EXTREMES, RAISED, SKIPPED_EXTREMES, SPLIT_EXTREMES
 from test_device_rows import CHECKS
 
 from ternq_iree.core.devices import device_named
@@ -27,7 +27,7 @@ def test_cuda(name, tmp_path):
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_75"])
-@pytest.mark.parametrize("case", [plain_attention.EXTREMES, plain_attention.SPLIT_EXTREMES], ids=["whole", "split"])
+@pytest.mark.parametrize("case", [EXTREMES, SPLIT_EXTREMES, SKIPPED_EXTREMES], ids=["whole", "split", "skipped"])
 def test_extremes(case, arch, tmp_path):
     plain_attention.check_extremes(case, emulated(case, tmp_path, arch=arch)[1])
 

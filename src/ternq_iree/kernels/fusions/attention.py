@@ -4,8 +4,8 @@ It takes queries `[batch, rows, depth]`, keys `[batch, positions, depth]`, value
 the terms `[batch, rows, positions]` that its region reads beside each product. The result has the batch's and the rows'
 own axes, in the order of `permutation`, and then the features.
 
-Unlike `tq.nn.attention` it rounds no operand and skips no tile, and so gives the infinities and NaNs of the plain code.
-The sums are averages at every step, so they overflow no sooner either.
+Unlike `tq.nn.attention` it rounds no operand, and skips a masked tile only if its values are finite. So it gives the
+infinities and NaNs of the plain code. The sums are averages at every step, so they overflow no sooner either.
 """
 
 import functools
@@ -25,11 +25,13 @@ from ternq_iree.kernels.fusions.elements import FLOAT32, Element, convert, eleme
 from ternq_iree.kernels.fusions.fusion import GPU_THREADS, Fusion, FusionKernel, Result, Workgroup
 from ternq_iree.kernels.fusions.positions import Position, divided, picked, ravel, unravel
 from ternq_iree.kernels.fusions.shapes import Shapes
-from ternq_iree.kernels.lang import elementary
-from ternq_iree.kernels.lang.builder import barrier, loop, repeat, when
+from ternq_iree.kernels.lang import elementary, floats
+from ternq_iree.kernels.lang.builder import barrier, either, loop, repeat, when
+from ternq_iree.kernels.lang.collectives import Collective
 from ternq_iree.kernels.lang.values import F32, Index, Value, as_value, ceil_div, constant, fma, minimum, select
 
 QUERIES, KEYS, VALUES = range(3)
+FLOATS = {"f32", "f16", "bf16"}
 _LOWEST = float(np.finfo(np.float32).min)  # the first peak: a score of -inf then weighs 0, and is no NaN
 _WIDTHS = range(16, 257)  # of a head
 _MANY_SEQUENCES = 4096  # of under 16 positions: most of a workgroup would be idle, in wave after wave
@@ -37,6 +39,8 @@ _LOADS_AT_ONCE = 8  # of four numbers each, which a thread then waits for togeth
 _FREE = tuple(f"stablehlo.{name}" for name in ("reshape", "transpose", "broadcast_in_dim", "slice", "convert"))
 _MOST_SPLITS = 32  # to fill a GPU
 _MOST_TILES = 128  # of a workgroup: see MOST_GPU_STEPS
+_VANISHING = 128  # a score this far below the peak has a weight of exactly 0
+_KEEP_NAN = tuple(f"stablehlo.{name}" for name in ("add", "subtract", "multiply", "divide", "negate", "tanh"))
 
 
 class Tiling(NamedTuple):
@@ -83,6 +87,21 @@ def reads_of_operand(op: Any, number: int, device: Device) -> int:
 def _is_only_loaded(value: Any) -> bool:
     op = ops.producer(value, *_FREE)
     return _is_only_loaded(op.operands[0]) if op is not None else not hasattr(value, "result_number")
+
+
+def _is_masked(op: Any) -> bool:
+    """Whether a select may hide the product, and nothing else: a product of NaN then shows if a score depends on it."""
+    block = op.regions[0].blocks[0]
+    dependent, selects = {block.arguments[0]}, False
+    for inner in [each.operation for each in block.operations][:-1]:
+        if dependent.isdisjoint(inner.operands):
+            continue
+        dependent.update(inner.results)
+        if inner.name == "stablehlo.select":
+            selects = True
+        elif inner.name not in (*_KEEP_NAN, "stablehlo.convert") or element_of(inner.result).name not in FLOATS:
+            return False
+    return selects
 
 
 def _exp(device: Device, x: Value) -> Value:
@@ -147,7 +166,7 @@ class _Workgroup:
         self._kernel, self._group, self._device = kernel, group, kernel.device
         self._op, self._sizes, self._tiling = kernel.fusion.root, kernel.sizes, kernel.tiling
         self._batch, band, self._split = unravel(group.number, kernel.grid).axes
-        self._first_row = band * self._tiling.rows
+        self._first_row = (kernel.grid[1] - 1 - band) * self._tiling.rows  # a causal mask leaves the last the most work
         elements = [element_of(self._op.operands[side]).name for side in (QUERIES, KEYS, VALUES)]
         self._unit = self._tiling.unit(group.k, self._sizes, self._tiling.rows, self._tiling.positions, elements)
         self._rows = [row + self._first_row for row in self._unit.rows]
@@ -155,10 +174,18 @@ class _Workgroup:
     def run(self) -> None:
         unit, tiling, count = self._unit, self._tiling, len(self._rows)
         tiles = ceil_div(self._sizes.positions, tiling.positions)
+        may_skip = tiling.unit is MmaUnit and tiles > tiling.splits and _is_masked(self._op)
+        may_skip = may_skip and _is_only_loaded(self._op.operands[VALUES])
 
-        def add_tile(step: Index, carried: list[Value]) -> list[Value]:
-            peaks, totals, sums = carried[:count], carried[count : 2 * count], carried[2 * count :]
+        def visit(step: Index, carried: list[Value]) -> list[Value]:
             first = (step * tiling.splits + self._split) * tiling.positions
+            if not may_skip:
+                return add_tile(first, carried)
+            adds_nothing = self._adds_nothing(first, carried[:count])
+            return either(adds_nothing, carried, lambda: carried, lambda: add_tile(first, carried))
+
+        def add_tile(first: Index, carried: list[Value]) -> list[Value]:
+            peaks, totals, sums = carried[:count], carried[count : 2 * count], carried[2 * count :]
             barrier()
             self._copy(KEYS, first, tiling.positions, unit.store_keys)
             barrier()
@@ -174,10 +201,37 @@ class _Workgroup:
         self._copy(QUERIES, self._first_row, tiling.rows, unit.store_queries)
         start = [constant(_LOWEST, F32)] * count + [constant(0, F32)] * (count * (1 + len(unit.features)))
         steps = ceil_div(tiles - self._split, tiling.splits) if tiles % tiling.splits else tiles // tiling.splits
-        end = loop(steps, add_tile, start)
+        end = loop(steps, visit, start)
         for own, row in enumerate(self._rows):
             with when(row < self._sizes.rows):
                 self._store(row, end[own], end[count + own], end[2 * count + own :: count])
+
+    def _adds_nothing(self, first: Index, peaks: list[Value]) -> Value:
+        """Whether all of the tile's weights are 0 whatever its keys are, and its values are finite."""
+        k, sizes, reader = self._group.k, self._sizes, self._group.reader()
+        nan, values = constant(scalars.NAN, F32), self._op.operands[VALUES]
+
+        def holds_for_all(role: str, conditions: list[Value]) -> Value:
+            barrier()  # the last tile's answers may still be read
+            own = select(functools.reduce(Value.__and__, conditions), 1, 0)
+            return Collective(k, GPU_THREADS).all_reduce(role, Value.__and__, own).equals(1)
+
+        def are_finite() -> list[Value]:
+            own, count, conditions = self._group.reader(), self._tiling.positions * sizes.features, []
+            for number in (k.thread + at for at in range(0, count, GPU_THREADS)):
+                position, feature = divided(number, sizes.features)
+                held = own.at(values, Position((self._batch, minimum(position + first, sizes.positions - 1), feature)))
+                value = convert(self._device, held, element_of(values), FLOAT32)
+                conditions.append(scalars.magnitude_bits(value) < floats.INFINITY)
+            return [holds_for_all("finite", conditions)]
+
+        vanish = [
+            (peak - self._score(reader, nan, minimum(row, sizes.rows - 1), at + first)).above(_VANISHING)
+            for row, peak in zip(self._rows, peaks, strict=True)
+            for at in self._unit.columns
+        ]
+        is_hidden = holds_for_all("hidden", vanish)
+        return either(is_hidden, [is_hidden], are_finite, lambda: [is_hidden])[0]
 
     def _copy(self, side: int, first: Index, height: int, store: Callable[[Value, Value, list[Value]], None]) -> None:
         """To shared memory, four features at a time. Past an operand's edges are zeros."""
@@ -185,7 +239,7 @@ class _Workgroup:
         (_, rows, width), quads = operand.type.shape, self._unit.padded(operand.type.shape[2]) // 4
 
         turns = ceil_div(self._unit.filled(min(rows, height), height) * quads, GPU_THREADS)
-        most = _LOADS_AT_ONCE if _is_only_loaded(operand) else 1
+        most = _LOADS_AT_ONCE if _is_only_loaded(operand) else 2
         at_once = max(count for count in range(1, most + 1) if turns % count == 0)
 
         def read(row: Value, quad: Value) -> list[Value]:
