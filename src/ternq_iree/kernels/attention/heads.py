@@ -170,11 +170,11 @@ class HeadWriter:
                 for row, written in zip(rows, (vectors, values), strict=True):
                     CpuCache(k, self.cache).store(row, written)
             return
-        cache = GpuCache(k, self.cache, self.reads_back)
-        encoded = [cache.encode(reader.piece, written) for written in (vectors, values)]
-        with when(is_written):
-            for row, words in zip(rows, encoded, strict=True):
-                cache.store(cache.buffer, row * cache.row_words, reader.piece, words)
+        cache, encoded = GpuCache(k, self.cache, self.reads_back), []
+        for row, written in zip(rows, (vectors, values), strict=True):
+            encoded.append(cache.encode(reader.piece, written))
+            with when(is_written):
+                cache.store(cache.buffer, row * cache.row_words, reader.piece, encoded[-1])
         if also is not None:
             with when(is_wanted):
                 also(position, encoded, is_written)
