@@ -66,16 +66,27 @@ def delta_net_inputs(tokens, is_rotated):
 
 
 def rotations(tokens, depth, block, name="pq2_0"):
-    """Of x itself, of its norm and of a GLU."""
-    (w, dense), turn, gain = random_weights(name, (40, depth)), rotation(depth, block), gaussian(depth, seed=2)
-    w, x, gate = with_rotation(w, turn), gaussian(tokens, depth) * 3, gaussian(tokens, depth, seed=3) * 3
+    """Of x itself, of a GLU, of a norm with a thin matmul, and of a norm before a GLU's two matmuls."""
+    weights, dense = zip(*(random_weights(name, (48, depth), seed) for seed in range(2)), strict=True)
+    (thin, thin_dense), turn, gain = random_weights("bf16", (6, depth)), rotation(depth, block), gaussian(depth, seed=2)
+    x, gate = gaussian(tokens, depth) * 3, gaussian(tokens, depth, seed=3) * 3
+    first, second = (functools.partial(tq.matmul, w=with_rotation(w, turn), group_size=64) for w in weights)
 
     def function(x, gate):
-        return [tq.matmul(each, w, group_size=64) for each in (x, tq.nn.rms_norm(x, gain), jax.nn.silu(gate) * x)]
+        normed, other = tq.nn.rms_norm(x, gain), tq.nn.rms_norm(gate, gain)
+        results = [first(x), first(jax.nn.silu(gate) * x), first(normed), second(normed), tq.matmul(normed, thin)]
+        return [*results, tq.nn.rms_norm(jax.nn.silu(first(other)) * second(other), np.ones(48, np.float32))]
 
     def check(results, kernel):
-        for y, given in zip(results, (x, reference.rms_norm(x, gain, 1e-6), gate * sigmoid(gate) * x), strict=True):
-            assert error(y, product(rotated(given, turn), dense, kernel, name, 64)) <= ROUNDED
+        def times(given, number=0):
+            return product(rotated(given, turn), dense[number], kernel, name, 64)
+
+        normed, other = (reference.rms_norm(each, gain, 1e-6) for each in (x, gate))
+        expected = times(x), times(gate * sigmoid(gate) * x), times(normed), times(normed, 1)
+        assert all(error(*pair) <= ROUNDED for pair in zip(results[:4], expected, strict=True))
+        assert error(results[4], product(normed, thin_dense)) <= UNROUNDED
+        gated = times(other) * np.exp(-np.logaddexp(0, -times(other))) * times(other, 1)
+        assert error(results[5], reference.rms_norm(gated, 1, 1e-6)) <= 2 * ROUNDED
 
     return Case(function, (x, gate), check)
 

@@ -103,19 +103,23 @@ class Region:
         """Its result is the form that a ternq.stage names, or else float32. Any thin matmuls' come before it."""
         depth, is_staged = activations_type(self.root.result).shape[-1], self.root.name == ops.STAGE
         name, group = (self.setting("form"), self.setting("group")) if is_staged else ("Floats", staging.CHUNK)
-        form = getattr(staging, name)(depth, group)
+        prologue, operands = self.prologue(getattr(staging, name)(depth, group))
+        results = [*list(self._op.results.types)[:-1], (I32, prologue.staging.words)]
+        return self.dispatch(_OnDevice(prologue), operands, results if is_staged else None)
+
+    def prologue(self, form: staging.Staging) -> tuple[Prologue, dict[str, Any]]:
+        """With its operands."""
         (source, operands), (thin, weights) = self.source(), self._thin_matmuls()
         operands |= self._gain() | weights
         rotation, inverse, norm = None, False, self.member(ops.RMS_NORM)
         if (rotate := self.member(ops.ROTATE)) is not None:
             rotation, inverse = rotation_of(rotate), rotate.attributes["inverse"].value
-            assert rotation is not None
-            signs = ir.DenseElementsAttr.get(rotation.sign_vector)
-            operands["signs"] = arith.ConstantOp(signs.type, signs).result
         eps = None if norm is None else norm.attributes["eps"].value
-        kernel = _OnDevice(Prologue(self.tokens, source, form, rotation, inverse, eps, thin))
-        products = list(self._op.results.types)[:-1]
-        return self.dispatch(kernel, operands, [*products, (I32, form.words)] if is_staged else None)
+        prologue = Prologue(self.tokens, source, form, rotation, inverse, eps, thin)
+        if rotation is not None:
+            signs = ir.DenseElementsAttr.get(prologue.stored_signs(self.device))
+            operands["signs"] = arith.ConstantOp(signs.type, signs).result
+        return prologue, operands
 
     def dispatch_join(self, joined: Joined, parts: Any, depth: int) -> list[Any]:
         """The region's result, from attention's for parts of the context."""

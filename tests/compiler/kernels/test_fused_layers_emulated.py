@@ -41,7 +41,13 @@ def test_experts_on_cuda_give_a_token_the_same_bits_alone(tmp_path):
 
 @pytest.mark.parametrize(
     ("depth", "block"),
-    [(3072, 1024), *(pytest.param(*case, marks=pytest.mark.long) for case in [(384, 2), (1280, 256), (4096, 4096)])],
+    [
+        (1024, 1024),
+        *(
+            pytest.param(*case, marks=pytest.mark.long)
+            for case in [(384, 2), (1280, 256), (2048, 32), (6144, 1024), (4096, 4096)]
+        ),
+    ],
 )
 def test_rotations_on_cuda_give_a_token_the_same_bits_alone(depth, block, tmp_path):
     alone, together = (

@@ -59,13 +59,20 @@ def settled(device: Device, values: list[Value]) -> list[Value]:
     return values
 
 
-def after_loads(k: Builder) -> Callable[[Value], Value]:
+Delay = Callable[[Value], Value]
+
+
+def at_once(value: Value) -> Value:
+    return value
+
+
+def after_loads(k: Builder) -> Delay:
     """Gives a value unchanged, but so that work on it waits until all earlier loads have started.
 
     `ptxas` would put those off whose results are needed later. It moves arithmetic across a barrier, but no load.
     """
     if k.device.target != CUDA:
-        return lambda value: value
+        return at_once
     shared = k.scratch(k.threads)
     shared.store(k.thread, constant(0, I32))
     cuda_isa.sync_warp()

@@ -16,7 +16,7 @@ def hadamard(k: Builder, block: int, values: list[Value]) -> list[Value]:
 def _of_quads(k: Builder, levels: int, values: list[Value]) -> list[Value]:
     """Two levels in registers, and five by shuffles. For the rest a thread reads its like in each warp of the block."""
     signs = [select((k.thread & 1 << bit).equals(0), constant(1, F32), -1.0) for bit in range(levels - 2)]
-    values = _butterflies(values, range(min(levels, 2)))
+    values = butterflies(values, range(min(levels, 2)))
     for bit, sign in enumerate(signs[:5]):
         values = [fma(value, sign, gpu_isa.from_other_lane(k.device, value, 1 << bit)) for value in values]
     if len(signs) <= 5:
@@ -33,7 +33,7 @@ def _of_quads(k: Builder, levels: int, values: list[Value]) -> list[Value]:
 
 def _of_chunks(k: Builder, levels: int, values: list[Value]) -> list[Value]:
     """Four levels of butterflies at a time in registers; between them, shared memory deals the values out anew."""
-    values = _butterflies(values, range(min(levels, 4)))
+    values = butterflies(values, range(min(levels, 4)))
     if levels <= 4:
         return values
     shared = k.scratch(k.threads * (CHUNK + 1), F32)
@@ -50,11 +50,11 @@ def _of_chunks(k: Builder, levels: int, values: list[Value]) -> list[Value]:
             shared.store(place, value)
         barrier()
         values, held = [shared.load(place) for place in places(low_bit)], low_bit
-        values = _butterflies(values, range(done - low_bit, 4) if done < levels else range(0))
+        values = butterflies(values, range(done - low_bit, 4) if done < levels else range(0))
     return values
 
 
-def _butterflies(values: list[Value], bits: range) -> list[Value]:
+def butterflies(values: list[Value], bits: range) -> list[Value]:
     for bit in bits:
         values = [values[i ^ 1 << bit] - v if i >> bit & 1 else v + values[i ^ 1 << bit] for i, v in enumerate(values)]
     return values

@@ -16,6 +16,7 @@ from ternq_iree.kernels.lang.values import (
     Value,
     ceil_div,
     constant,
+    fma,
     from_lanes,
     maximum,
     minimum,
@@ -35,11 +36,8 @@ _PLENTY_QUADS = True
 
 
 def kernel(prologue: Prologue, device: Device) -> Kernel:
-    # A norm's workgroups each read the whole token, so they are large. With many tokens one takes all of it.
-    share, has_norm = _share(prologue), prologue.norm_eps is not None
+    share, has_norm, threads = _share(prologue), prologue.norm_eps is not None, threads_of(prologue, device)
     shares = prologue.depth // share
-    wanted = min(1 << (shares - 1).bit_length(), _THREADS, device.max_threads) if has_norm else 0
-    threads = max(64, wanted, prologue.rotation_block // share)
     if threads > device.max_threads:
         raise TernqError(
             f"{device.arch} rotates blocks of at most {device.max_threads * CHUNK}, got {prologue.rotation_block}; "
@@ -47,8 +45,15 @@ def kernel(prologue: Prologue, device: Device) -> Kernel:
         )
     width, turns = ceil_div(shares, threads), 1
     if has_norm and share == 4 and (prologue.tokens or 0) > _FEW_TOKENS and width <= _MOST_UNROLLED:
-        width, turns = 1, width
+        width, turns = 1, width  # else each workgroup would read the whole token
     return prologue.kernel(lambda k: _emit(k, prologue, turns), width, threads)
+
+
+def threads_of(prologue: Prologue, device: Device) -> int:
+    """A norm's workgroups each read the whole token, so they are large. Their size orders its sum."""
+    share = _share(prologue)
+    wanted = min(1 << (prologue.depth // share - 1).bit_length(), _THREADS, device.max_threads)
+    return max(64, 0 if prologue.norm_eps is None else wanted, prologue.rotation_block // share)
 
 
 def _share(prologue: Prologue) -> int:
@@ -60,48 +65,68 @@ def _share(prologue: Prologue) -> int:
 
 
 def _emit(k: Builder, prologue: Prologue, turns: int) -> None:
-    """A thread takes `turns` shares. All their loads come first, since gains and signs are far away, in DRAM."""
-    share, x = _share(prologue), prologue.source.reader(k, prologue.depth)
-    shares = prologue.depth // share
-    steps = ceil_div(shares, k.threads)
-
-    def quads(load: Callable[[Index, int], Value], first: Index) -> list[Value]:
-        return [load(first + quad, 4) for quad in range(0, share, 4)]
-
-    def squares_of(vectors: list[Value], number: Value) -> Value:
-        return select(number < shares, functools.reduce(Value.__add__, (v * v for v in vectors)).reduce("ADD"), 0.0)
-
-    def add_squares(step: Index, sums: list[Value]) -> list[Value]:
-        other = k.thread + step * k.threads
-        return [sums[0] + squares_of(quads(of_token, minimum(other, shares - 1) * share), other)]
-
-    of_token = functools.partial(x, k.group_y)
     numbers = [k.thread + (k.group_x * turns + turn) * k.threads for turn in range(turns)]
-    positions = [minimum(number, shares - 1) * share for number in numbers]
-    unrotated = list(map(prologue.unrotated_position, positions))
-    sources, targets = (positions, unrotated) if prologue.inverse else (unrotated, positions)
-    signs = [_lanes(quads(prologue.signs(k).load, position)) if prologue.rotation else [] for position in positions]
-    given = [quads(of_token, source) for source in sources]
-    if prologue.norm_eps is not None:
-        gains = [quads(prologue.gain(k).load, source) for source in sources]
-        if steps == turns:
-            squares = functools.reduce(Value.__add__, map(squares_of, given, numbers))
-        else:
-            [squares] = loop(steps, add_squares, [constant(0, F32)], unroll=steps <= _MOST_UNROLLED)
-        squares = Collective(k, k.threads).all_reduce("squares", Value.__add__, squares)
-        factor = elementary.norm_factor(squares, prologue.depth, prologue.norm_eps)
-        given = [[v * factor * g for v, g in zip(*pair, strict=True)] for pair in zip(given, gains, strict=True)]
-
-    for number, target, values, own_signs in zip(numbers, targets, map(_lanes, given), signs, strict=True):
+    shares = Shares(k, prologue, k.group_y, numbers, k.threads)
+    for turn, values in enumerate(shares.normed()):
         if prologue.inverse:
-            values = list(map(Value.__mul__, hadamard(k, prologue.rotation_block, values), own_signs))
+            values = shares.signed(turn, hadamard(k, prologue.rotation_block, values))
         elif prologue.rotation:
-            values = hadamard(k, prologue.rotation_block, list(map(Value.__mul__, values, own_signs)))
-        _store(k, prologue.staging, number, target, values)
+            values = hadamard(k, prologue.rotation_block, shares.signed(turn, values))
+        _store(k, prologue.staging, numbers[turn], shares.targets[turn], values)
 
 
-def _lanes(vectors: list[Value]) -> list[Value]:
-    return [lane for vector in vectors for lane in vector.lanes()]
+class Shares:
+    """A thread's shares of a token, of which each `threads` threads take neighbouring ones.
+
+    All their loads start here, since gains and signs are far away, in DRAM.
+    """
+
+    def __init__(self, k: Builder, prologue: Prologue, token: Index, numbers: list[Value], threads: int):
+        self._k, self._prologue, self._numbers, self._threads = k, prologue, numbers, threads
+        self._share, self._x = _share(prologue), functools.partial(prologue.source.reader(k, prologue.depth), token)
+        self._count = prologue.depth // self._share
+        positions = list(map(self._position, numbers))
+        unrotated: list[Value] = list(map(prologue.unrotated_position, positions))
+        sources, self.targets = (positions, unrotated) if prologue.inverse else (unrotated, positions)
+        self._signs = [(prologue.signs(k).load(at // 32), at % 32) for at in positions if prologue.rotation]
+        self._values = [self._loaded(self._x, at) for at in sources]
+        self._gains = [self._loaded(prologue.gain(k).load, at) for at in sources if prologue.norm_eps is not None]
+
+    def normed(self, late: gpu_isa.Delay = gpu_isa.at_once) -> list[list[Value]]:
+        prologue, given = self._prologue, [list(map(late, values)) for values in self._values]
+        if prologue.norm_eps is None:
+            return given
+
+        def add_other(step: Index, sums: list[Value]) -> list[Value]:
+            number = self._k.thread + step * self._threads
+            return [self._with_squares(sums[0], number, self._loaded(self._x, self._position(number)))]
+
+        steps, squares = ceil_div(self._count, self._threads), constant(0, F32)
+        if steps > len(given):
+            [squares] = loop(steps, add_other, [squares], unroll=steps <= _MOST_UNROLLED)
+        else:
+            for number, values in zip(self._numbers, given, strict=True):
+                squares = self._with_squares(squares, number, values)
+        squares = Collective(self._k, self._threads).all_reduce("squares", Value.__add__, squares)
+        factor = elementary.norm_factor(squares, prologue.depth, prologue.norm_eps)
+        return [[v * factor * g for v, g in zip(*pair, strict=True)] for pair in zip(given, self._gains, strict=True)]
+
+    def signed(self, turn: int, values: list[Value], late: gpu_isa.Delay = gpu_isa.at_once) -> list[Value]:
+        """With the signs of the thread's share of that turn."""
+        word, first = self._signs[turn]
+        minus = late(word) << first
+        return [(value.bitcast(I32) ^ minus << n & 1 << 31).bitcast(F32) for n, value in enumerate(values)]
+
+    def _position(self, number: Value) -> Value:
+        return minimum(number, self._count - 1) * self._share
+
+    def _loaded(self, load: Callable[[Index, int], Value], first: Index) -> list[Value]:
+        return [lane for quad in range(0, self._share, 4) for lane in load(first + quad, 4).lanes()]
+
+    def _with_squares(self, total: Value, number: Value, values: list[Value]) -> Value:
+        """Fused throughout, so that no compiler has a choice that could differ between two kernels."""
+        own = functools.reduce(lambda own, value: fma(value, value, own), values, constant(0, F32))
+        return select(number < self._count, total + own, total)
 
 
 def _store(k: Builder, staging: Staging, number: Value, position: Value, values: list[Value]) -> None:

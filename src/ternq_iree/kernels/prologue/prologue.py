@@ -1,16 +1,19 @@
 """The dispatch before a matmul: it normalizes and rotates activations as asked, and stages them for the kernel."""
 
-import functools
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from ternq_iree.core.devices import Device
 from ternq_iree.core.errors import TernqError
 from ternq_iree.core.rotation import Rotation
 from ternq_iree.kernels.lang import elementary
 from ternq_iree.kernels.lang.builder import Buffer, Builder, Kernel, when
 from ternq_iree.kernels.lang.signature import KernelSignature, numbered, present
-from ternq_iree.kernels.lang.values import F32, Index, Value
+from ternq_iree.kernels.lang.values import F32, I32, Index, Value
 from ternq_iree.kernels.prologue import thin
 from ternq_iree.kernels.prologue.sources import Source
 from ternq_iree.kernels.prologue.staging import CHUNK, Staging
@@ -18,7 +21,7 @@ from ternq_iree.kernels.prologue.staging import CHUNK, Staging
 
 @dataclass(frozen=True)
 class Prologue:
-    """A norm's "gain" and a rotation's "signs" are float32.
+    """A norm's "gain" is float32.
 
     `inverse` undoes the rotation, for unpacked rows of weights: the transform first, then the signs.
     """
@@ -32,13 +35,19 @@ class Prologue:
     thin_matmuls: tuple[thin.ThinMatmul, ...] = ()  # of the norm's result, before any rotation
 
     @property
-    def signature(self) -> KernelSignature:
-        inputs = self.source.inputs + present(gain=self.norm_eps is not None, signs=self.rotation)
-        weights, products = (numbered(name, len(self.thin_matmuls)) for name in ("weights", "product"))
-        return KernelSignature(inputs + weights, (*products, "result"))
+    def inputs(self) -> tuple[str, ...]:
+        return self.source.inputs + present(gain=self.norm_eps is not None, signs=self.rotation)
 
     def signs(self, k: Builder) -> Buffer:
-        return k.bind("signs", F32, lanes=4)
+        return k.bind("signs", F32 if k.device.is_cpu else I32)
+
+    def stored_signs(self, device: Device) -> np.ndarray:
+        """float32 for a CPU. A GPU has a set bit for each minus, from a word's highest bit down."""
+        assert self.rotation is not None
+        if device.is_cpu:
+            return self.rotation.sign_vector
+        minus = np.pad(self.rotation.sign_vector < 0, (0, -self.depth % 32))
+        return np.packbits(minus).view(">i4").astype(np.int32)
 
     def gain(self, k: Builder) -> Buffer:
         return k.bind("gain", F32, lanes=4)
@@ -74,14 +83,26 @@ class Prologue:
             raise TernqError(f"grouped heads need a head size in multiples of {CHUNK}, got {size}")
         verb = "unrotate" if self.inverse else "rotate" if self.rotation else "stage"
         name = f"{self.source.name}{'norm_' * (self.norm_eps is not None)}{verb}_{self.staging.name}_{self.depth}"
-        if self.thin_matmuls:
-            name += f"_and_{'_'.join(str(matmul.rows) for matmul in self.thin_matmuls)}"
-            body = functools.partial(self._with_thin_matmuls, body, width)
-            width += sum(matmul.workgroups for matmul in self.thin_matmuls)
-        return Kernel(name, self.signature, self.tokens, lambda tokens: (width, tokens), body, threads)
+        kernel = Kernel(name, KernelSignature(self.inputs), self.tokens, lambda tokens: (width, tokens), body, threads)
+        return self.with_thin_matmuls(kernel)
 
-    def _with_thin_matmuls(self, body: Callable[[Builder], None], width: int, k: Builder) -> None:
-        assert self.norm_eps is not None
-        with when(k.group_x < width):
-            body(k)
-        thin.emit(k, self.thin_matmuls, width, self.source, self.norm_eps)
+    def with_thin_matmuls(self, kernel: Kernel) -> Kernel:
+        """In workgroups before the kernel's own, which reads the prologue's inputs. Their results come first too."""
+        if not (matmuls := self.thin_matmuls):
+            return kernel
+        count, signature = sum(matmul.workgroups for matmul in matmuls), kernel.signature
+
+        def body(k: Builder) -> None:
+            assert self.norm_eps is not None
+            with when(k.group_x >= count):
+                kernel.body(k.part({}, k.group_x - count, k.group_y))
+            thin.emit(k, matmuls, self.source, self.norm_eps)
+
+        weights, products = (numbered(name, len(matmuls)) for name in ("weights", "product"))
+        return dataclasses.replace(
+            kernel,
+            name=f"{kernel.name}_and_{'_'.join(str(matmul.rows) for matmul in matmuls)}",
+            signature=KernelSignature(signature.inputs + weights, products + signature.results),
+            grid=lambda tokens: (kernel.grid(tokens)[0] + count, tokens),
+            body=body,
+        )

@@ -89,11 +89,12 @@ class ThinMatmul:
         return read
 
 
-def emit(k: Builder, matmuls: Sequence[ThinMatmul], first_group: int, source: Source, eps: float) -> None:
-    """In the workgroups from `first_group` on. They share a barrier: lavapipe is slow to compile several."""
+def emit(k: Builder, matmuls: Sequence[ThinMatmul], source: Source, eps: float) -> None:
+    """In the first workgroups. They share a barrier: lavapipe is slow to compile several."""
     size = k.device.subgroup if k.device.is_nvidia else 1  # elsewhere a collective would take barriers of its own
     count, thread = k.threads // size, as_value(0) if k.device.is_cpu else k.thread
     shared, lanes, parts = k.scratch((1 + _ROWS) * count, F32), min(count, 4), []
+    first_group = 0
     for number, matmul in enumerate(matmuls):
         part = k.part({name: f"{name}{number}" for name in ("weights", "product")}, k.group_x - first_group, k.group_y)
         parts.append(part)

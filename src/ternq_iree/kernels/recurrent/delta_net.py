@@ -17,6 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ternq_iree.kernels.isa.gpu_isa import Delay, at_once
 from ternq_iree.kernels.lang import elementary
 from ternq_iree.kernels.lang.builder import Buffer, Builder, Kernel
 from ternq_iree.kernels.lang.signature import KernelSignature
@@ -98,13 +99,6 @@ class Window(NamedTuple):
     first: Index
     inputs: list[Value]  # as they are stored, even for a new sequence
     weights: list[Value]
-
-
-Delay = Callable[[Value], Value]  # see `gpu_isa.after_loads`
-
-
-def at_once(value: Value) -> Value:
-    return value
 
 
 class Head:

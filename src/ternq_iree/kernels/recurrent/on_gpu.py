@@ -21,18 +21,7 @@ from ternq_iree.kernels.isa import gpu_isa
 from ternq_iree.kernels.lang.builder import Builder, Kernel, barrier, loop, when
 from ternq_iree.kernels.lang.collectives import Collective
 from ternq_iree.kernels.lang.values import F32, Index, Value, ceil_div, fma, from_lanes, minimum, select
-from ternq_iree.kernels.recurrent.delta_net import (
-    KEY,
-    QUERY,
-    SIDES,
-    VALUE,
-    Delay,
-    DeltaNet,
-    Factors,
-    Head,
-    at_once,
-    dot,
-)
+from ternq_iree.kernels.recurrent.delta_net import KEY, QUERY, SIDES, VALUE, DeltaNet, Factors, Head, dot
 
 _LANES = 4
 _GATE = len(SIDES)  # in shared memory it is a fourth side, and includes the gain
@@ -107,7 +96,7 @@ class _Workgroup:
         ]
 
         def take_turn(turn: Index, memory: list[Value]) -> list[Value]:
-            self._fetch(turn * self._seats)(at_once)
+            self._fetch(turn * self._seats)(gpu_isa.at_once)
             memory = self._take_tokens(turn * self._seats, memory)
             barrier()
             return memory
@@ -131,14 +120,14 @@ class _Workgroup:
     def _at(self, side: Index, seat: Index) -> Index:
         return (side * self._seats + seat) * self._size
 
-    def _fetch(self, first: Index) -> Callable[[Delay], None]:
+    def _fetch(self, first: Index) -> Callable[[gpu_isa.Delay], None]:
         """Starts the loads for the tokens from `first` on, and gives what seats them. Spare seats repeat the last."""
         head, feature, seat = self._head, self._feature, minimum(self._seat, self._seats - 1)
         gain, for_gates = head.gain(feature), head.gate_inputs(minimum(seat + first, head.length - 1))
         runs = [head.window(first, self._seats, minimum(side, VALUE), feature) for side in self._own_sides]
         gates = [head.gate(minimum(first + n, head.length - 1), feature) for n in range(self._seats)]
 
-        def seat_tokens(late: Delay) -> None:
+        def seat_tokens(late: gpu_isa.Delay) -> None:
             for side, run in zip(self._own_sides, runs, strict=True):
                 is_gate = side is self._own_sides[-1] and side.equals(_GATE)
                 for number, (mixed, gate) in enumerate(zip(head.mixed(run, late), gates, strict=True)):
