@@ -277,6 +277,11 @@ def wait_for_signal(threads: int) -> None:
     _ptx(f"bar.sync 1, {threads};", [], [])
 
 
+def prefetch(address: Value) -> None:
+    """Start fetching what is there into the L2."""
+    _ptx("prefetch.global.L2 [$0];", [], [address])
+
+
 def sync_warp() -> None:
     """Orders the lanes' accesses to shared memory."""
     _ptx("bar.warp.sync -1;", [], [])

@@ -12,6 +12,7 @@ from ternq_iree.kernels.recurrent.chunks import CHUNK, ERASERS, PIECE, SEEKERS, 
 from ternq_iree.kernels.recurrent.delta_net import KEY, QUERY, VALUE, DeltaNet, Head
 
 _LANES = 4
+_PER_UNIT = 4
 _ROWS = 2 * CHUNK  # in shared memory: the queries and the keys, and later the erasers and the seekers
 
 
@@ -33,7 +34,9 @@ class Preparation:
         def body(k: Builder) -> None:
             _Workgroup(k, problem).emit()
 
-        return Kernel(f"{problem.name}_prepare", self.signature, problem.tokens, grid, body, problem.size)
+        return Kernel(
+            f"{problem.name}_prepare", self.signature, problem.tokens, grid, body, problem.size, per_unit=_PER_UNIT
+        )
 
 
 class _Workgroup:

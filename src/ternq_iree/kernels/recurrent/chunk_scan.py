@@ -7,9 +7,10 @@ it, so the bound fades with it and grows by the magnitudes of its news.
 
 from dataclasses import dataclass
 
-from ternq_iree.core.devices import Device
+from ternq_iree.core.devices import CUDA, Device
 from ternq_iree.kernels.attention.tiled.tiles import Tile
 from ternq_iree.kernels.attention.tiled.unit import Share
+from ternq_iree.kernels.isa import cuda_isa
 from ternq_iree.kernels.lang import floats
 from ternq_iree.kernels.lang.builder import Builder, Kernel, barrier, loop, when
 from ternq_iree.kernels.lang.fragment import Fragment, FragmentLayout
@@ -21,6 +22,8 @@ from ternq_iree.kernels.recurrent.delta_net import DeltaNet, Head
 
 _BOUND_EXPONENT = 13  # in float16, whose largest is 15
 _LEAST_EXPONENT = -80  # of a bound, so that its scale and the inverse are normal numbers
+_AHEAD = 3
+_LINE_WORDS = 16
 _TILES = 3  # the erasers, the seekers and the keys
 
 
@@ -116,6 +119,14 @@ class _Workgroup:
         fade = k.bind("fades", F32).load(row + (CHUNK - 1))
         return [fade, *news, *(k.bind("tiles", lanes=4).load(word, 4) for word in words)]
 
+    def _prefetch(self, chunk: Index) -> None:
+        """Into the L2, which does not hold all records: a trip to DRAM takes longer than a chunk."""
+        k, records, record = self._k, self._records, self._first_record + minimum(self._chunks - 1, chunk)
+        word = k.thread * _LINE_WORDS % (2 * records.tile_words)
+        cuda_isa.prefetch(k.bind("news").address(records.row(record, self._number) * self._size + word))
+        cuda_isa.prefetch(k.bind("tiles").address(records.tile(record, self._number, ERASERS) + word))
+        cuda_isa.prefetch(k.bind("tiles").address(records.keys(record, self._head.key_head) + word // 2))
+
     def _take_chunk(self, chunk: Index, bounds: list[Value], sums: list[Value], fetched: list[Value]) -> list[Value]:
         unit, layout, (erasers, seekers, keys) = self._unit, self._unit.layout, self._tiles
         fade, news, pieces = (
@@ -129,6 +140,8 @@ class _Workgroup:
             tile.shared.store(at, words)
         unit.offer(sums)
         fetched = self._fetch(chunk + 1)
+        if self._k.device.target == CUDA and _AHEAD:
+            self._prefetch(chunk + _AHEAD)
         barrier()
         memory, scales = unit.offered(sums), [_scale(bound) for bound in bounds]
         erased, recalled = unit.scores(memory, erasers), unit.scores(memory, seekers)

@@ -12,6 +12,7 @@ For one token the time is that of the trips to memory. So all loads start before
 work on those is then done while the memory arrives.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ _GATE = len(SIDES)  # in shared memory it is a fourth side, and includes the gai
 _PARTS = 8  # of a column. They order its sums, so they do not depend on the tokens
 _IN_WARP = 8
 _SEATS = 8
+_PER_UNIT = 2  # so that one workgroup loads while another stores
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class GpuDeltaNet:
 
     def kernel(self, device: Device) -> Kernel:
         threads = min(_PARTS * self.problem.size // _LANES, device.max_threads)
-        return self.problem.kernel(lambda k: _Workgroup(k, self.problem).emit(), threads)
+        kernel = self.problem.kernel(lambda k: _Workgroup(k, self.problem).emit(), threads)
+        return dataclasses.replace(kernel, per_unit=0 if self.problem.sequences == 1 else _PER_UNIT)
 
 
 class _Columns:
