@@ -1,12 +1,14 @@
 """Attention on the matrix units of CUDA and Metal, in their emulators."""
 
+import numpy as np
 import pytest
 import test_cuda_emulated
 import test_metal
 from attention_cases import EXACT, ROUNDED
-from batch_cases import DECODING, ENCODERS, PREFILL
+from batch_cases import DECODING, ENCODERS, PREFILL, BatchCase
 from fused_layers import WRITING
 from generated import check_attention, generate
+from reference import error, same_bits
 
 from ternq_iree.compiler import build
 from ternq_iree.passes.iree_workarounds.call_simdgroup_matrices import with_products
@@ -62,6 +64,21 @@ def test_a_batch(arch, family, case, tmp_path):
     run, code = emulated(case, arch, tmp_path)
     assert f'kernel = "{family}"' in build.text_at(code.stablehlo, code.options, "dispatches")
     case.check(run)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arch", ["sm_90", "sm_70"])
+def test_sequences_of_one_slot_see_each_others_new_rows(arch, tmp_path):
+    """They lie on both sides of a tile's end, and the first one starts before the cache does."""
+    case = BatchCase(3, 2, 4, 2, 128, 300, units=8)
+    run, _ = emulated(case, arch, tmp_path)
+    cache, q, k, v, position, slots, count = case.arguments([-1, 127, 125], [1, 1, 1], [2, 2, 2])
+    cache[1, :, :, 0] = cache[1, :, :, 125:] = np.nan
+    y, after = run(cache, q, k, v, position, slots, count)
+    assert same_bits(after[1, 1, :, [0, 127, 128, 125, 126]], np.float16(v.reshape(6, 2, 128)[1:]))
+    assert not y[0].any()
+    for b in (1, 2):
+        assert error(y[b], case.alone.expected(q[b], after[1], position[b])) <= case.alone.bound
 
 
 @pytest.mark.long
