@@ -24,10 +24,14 @@ def run(module: Any, options: Options) -> None:
 def fuse_plain_product(product: Any) -> Any:
     """Of two matmuls' results. Any activation is in the epilogue of one of them."""
     are_stored = all(ops.producer(ops.before_reshapes(factor), ops.MATMUL) for factor in product.operands)
-    return ops.gate(product.operands[0], product.operands[1], "identity") if are_stored and _fits(product) else None
+    return (
+        ops.gate(product.operands[0], product.operands[1], "identity")
+        if are_stored and fits_prologue(product)
+        else None
+    )
 
 
-def _fits(product: Any) -> bool:
+def fits_prologue(product: Any) -> bool:
     type = product.result.type
     if str(type.element_type) != "f32" or not type.has_static_shape or not _only_feeds_ours(product.result):
         return False
@@ -35,7 +39,7 @@ def _fits(product: Any) -> bool:
 
 
 def _fuse(product: Any) -> Any:
-    if not _fits(product):
+    if not fits_prologue(product):
         return None
     finders = {"silu": _silu_input, "relu": _relu_input, "relu_squared": _squared_relu_input, "sigmoid": _sigmoid_input}
     for name, find in finders.items():

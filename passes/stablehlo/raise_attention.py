@@ -7,8 +7,7 @@ float sums are reordered, and a 16-bit softmax is computed in float32.
 
 import itertools
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from iree.compiler import ir
 
@@ -21,68 +20,10 @@ from ternq_iree.kernels.fusions.attributes import DotAxes, integers
 from ternq_iree.passes import hlo
 from ternq_iree.passes.graph.fuse_gates import is_all
 from ternq_iree.passes.rewriting import erase_unused, ops_named, users_of
+from ternq_iree.passes.stablehlo.named_axes import Named, Names, spread
 
-_DOT, _TRANSPOSE, _BROADCAST = (f"stablehlo.{name}" for name in ("dot_general", "transpose", "broadcast_in_dim"))
+_DOT, _TRANSPOSE = "stablehlo.dot_general", "stablehlo.transpose"
 _MOST_OPS, _MOST_TERMS = 24, 12  # of f, and the arrays that it reads
-
-Names = tuple[Hashable, ...]
-
-
-class _Named(NamedTuple):
-    """A tensor with a name for each axis, by which axes are followed through transposes. Those of size 1 have none."""
-
-    value: Any
-    names: Names
-
-    @classmethod
-    def of(cls, value: Any, names: Sequence[Hashable]) -> "_Named":
-        return cls(
-            value, tuple(None if size == 1 else name for name, size in zip(names, value.type.shape, strict=True))
-        )
-
-    @property
-    def long(self) -> Names:
-        return self.at(range(len(self.names)))
-
-    @property
-    def element(self) -> str:
-        return str(self.value.type.element_type)
-
-    def at(self, axes: Sequence[int]) -> Names:
-        return tuple(self.names[axis] for axis in axes if self.names[axis] is not None)
-
-    def sizes(self, names: Names) -> list[int]:
-        return [self.value.type.shape[self.names.index(name)] for name in names]
-
-    def operands(self) -> list["_Named"]:
-        """Of an elementwise op. A select's condition may be a scalar."""
-        return [_Named(each, self.names if each.type.rank else ()) for each in self.value.owner.operands]
-
-    def unmoved(self) -> "_Named | None":
-        """The operand of a transpose, a broadcast, or a reshape that only adds and drops axes of size 1."""
-        if (op := ops.producer(self.value, _TRANSPOSE, _BROADCAST, ops.RESHAPE)) is None:
-            return None
-        source, shape = op.operands[0], op.operands[0].type.shape
-        if op.name == _TRANSPOSE:
-            order = integers(op, "permutation")
-            return _Named.of(source, [self.names[order.index(axis)] for axis in range(len(shape))])
-        if op.name == _BROADCAST:
-            return _Named.of(source, [self.names[axis] for axis in integers(op, "broadcast_dimensions")])
-        if [size for size in shape if size != 1] != self.sizes(self.long):
-            return None
-        return _Named(source, _spread(self.long, shape))
-
-    def arranged(self, *groups: Names) -> Any:
-        """With one axis for each group."""
-        order = [self.long.index(name) for group in groups for name in group]
-        moved = hlo.transpose(hlo.reshape(self.value, self.sizes(self.long)), order)
-        return hlo.reshape(moved, [math.prod(self.sizes(group)) for group in groups])
-
-
-def _spread(names: Names, shape: Sequence[int]) -> Names:
-    """Over the axes that are longer than 1."""
-    given = iter(names)
-    return tuple(None if size == 1 else next(given) for size in shape)
 
 
 class _NoMatch(Exception):
@@ -116,19 +57,19 @@ class _Match:
         self._dot, self._taken = dot, set[Any]()
         _require(_is_plain_product(dot))
         own, other = (DotAxes.of(dot)[each] for each in (side, 1 - side))
-        weights = _Named.of(dot.operands[side], range(dot.operands[side].type.rank))
+        weights = Named.of(dot.operands[side], range(dot.operands[side].type.rank))
         self._batch, self._rows, self._positions = map(weights.at, (own.batch, own.free, own.contracted))
         shared = dict(zip(other.batch + other.contracted, own.batch + own.contracted, strict=True))
         rank = dot.operands[1 - side].type.rank
-        self._values = _Named.of(dot.operands[1 - side], [shared.get(axis, ("feature", axis)) for axis in range(rank)])
+        self._values = Named.of(dot.operands[1 - side], [shared.get(axis, ("feature", axis)) for axis in range(rank)])
         self._features = self._values.at(other.free)
         self._element = weights.element if weights.element == self._values.element else "f32"
         sides = (self._rows, self._features) if side == 0 else (self._features, self._rows)
-        self._result = _Named(dot.result, _spread(self._batch + sides[0] + sides[1], dot.result.type.shape))
+        self._result = Named(dot.result, spread(self._batch + sides[0] + sides[1], dot.result.type.shape))
 
         self._scores = self._before_softmax(weights)
-        self._first: tuple[_Named, _Named, _Named, Names] | None = None  # the product, q, k, and their depth's names
-        self._steps: dict[_Named, bool] = {}  # in order: whether each value comes from the first product
+        self._first: tuple[Named, Named, Named, Names] | None = None  # the product, q, k, and their depth's names
+        self._steps: dict[Named, bool] = {}  # in order: whether each value comes from the first product
         _require(self._comes_from_product(self._scores, 0))
         _require(sum(self._steps.values()) <= 2 * _MOST_OPS and len(self._terms()) <= _MOST_TERMS)
         # Scores or weights that other code reads are stored anyway.
@@ -141,7 +82,7 @@ class _Match:
         counts += [queries.sizes(depth), self._values.sizes(self._features)]
         _require(tiling_for(Sizes(*map(math.prod, counts)), device))
 
-    def _source(self, x: _Named, *elements: str) -> _Named:
+    def _source(self, x: Named, *elements: str) -> Named:
         """Before any moves, and any casts from those types to others of them."""
         earlier = x.unmoved()
         if ops.producer(x.value, "stablehlo.convert") and {x.element, x.operands()[0].element} <= set(elements):
@@ -151,12 +92,12 @@ class _Match:
         self._taken.add(x.value.owner.operation)
         return self._source(earlier, *elements)
 
-    def _made_by(self, x: _Named, name: str) -> Any:
+    def _made_by(self, x: Named, name: str) -> Any:
         _require(op := ops.producer(x.value, f"stablehlo.{name}"))
         self._taken.add(op)
         return op
 
-    def _before_softmax(self, weights: _Named) -> _Named:
+    def _before_softmax(self, weights: Named) -> Named:
         """Only a rounding to the type in which the second product is taken may be left out."""
         elements = "f32", self._element
         self._made_by(quotient := self._source(weights, *elements), "divide")
@@ -177,7 +118,7 @@ class _Match:
         _require(self._source(self._reduced(peaks, "maximum", -math.inf), *exact) == self._source(scores, *exact))
         return self._source(scores)
 
-    def _reduced(self, totals: _Named, reducer: str, start: float) -> _Named:
+    def _reduced(self, totals: Named, reducer: str, start: float) -> Named:
         """The operand of a reduction over the positions."""
         op = self._made_by(totals, "reduce")
         body, axes, source = op.regions[0].blocks[0], integers(op, "dimensions"), op.operands[0]
@@ -187,10 +128,10 @@ class _Match:
         _require(end.operands[0] == step.result and is_all(_before_casts(op.operands[1]), start))
         sizes = [source.type.shape[axis] for axis in sorted(axes)]
         _require(source.type.has_static_shape and [n for n in sizes if n != 1] == self._values.sizes(self._positions))
-        kept, reduced = iter(totals.names), iter(_spread(self._positions, sizes))
-        return _Named(source, tuple(next(reduced if axis in axes else kept) for axis in range(source.type.rank)))
+        kept, reduced = iter(totals.names), iter(spread(self._positions, sizes))
+        return Named(source, tuple(next(reduced if axis in axes else kept) for axis in range(source.type.rank)))
 
-    def _comes_from_product(self, x: _Named, depth: int) -> bool:
+    def _comes_from_product(self, x: Named, depth: int) -> bool:
         if x not in self._steps:
             op = ops.producer(x.value, _DOT, *elementwise.NAMES)
             if depth > _MOST_OPS:
@@ -206,7 +147,7 @@ class _Match:
             self._steps[x] = found
         return self._steps[x]
 
-    def _takes_as_first(self, product: _Named) -> bool:
+    def _takes_as_first(self, product: Named) -> bool:
         dot = product.value.owner.operation
         if not _is_plain_product(dot):
             return False
@@ -215,7 +156,7 @@ class _Match:
         for operand, own in zip(dot.operands, axes, strict=True):
             names = dict(zip(own.batch, batch, strict=True)) | {axis: next(given) for axis in own.free}
             names |= {axis: ("depth", number) for number, axis in enumerate(own.contracted)}
-            factors.append(_Named.of(operand, [names[axis] for axis in sorted(names)]))
+            factors.append(Named.of(operand, [names[axis] for axis in sorted(names)]))
         depth = factors[0].at(axes[0].contracted)
         for queries, keys in (factors, factors[::-1]):
             wanted = ({*self._batch, *own, *depth} for own in (self._rows, self._positions))
@@ -223,11 +164,11 @@ class _Match:
                 self._first = product, queries, keys, depth
         return self._first is not None
 
-    def _computed(self) -> list[_Named]:
+    def _computed(self) -> list[Named]:
         """The results of f's elementwise ops, in order."""
         return [x for x, found in self._steps.items() if found and x.value.owner.name in elementwise.NAMES]
 
-    def _terms(self) -> list[_Named]:
+    def _terms(self) -> list[Named]:
         return list(dict.fromkeys(each for x in self._computed() for each in x.operands() if not self._steps[each]))
 
     def replace(self) -> None:
@@ -254,17 +195,17 @@ class _Match:
             permutation=[outer.index(name) for name in order],
         )
         self._write_function(op.regions[0], [product, *terms])
-        made = _Named(hlo.reshape(op.result, result.sizes(order + self._features)), order + self._features)
+        made = Named(hlo.reshape(op.result, result.sizes(order + self._features)), order + self._features)
         result.value.replace_all_uses_with(hlo.reshape(made.arranged(*zip(result.long)), result.value.type.shape))
 
-    def _transposed_result(self) -> _Named:
+    def _transposed_result(self) -> Named:
         """The kernel stores its rows in the order in which they are wanted."""
         result = self._result
         while len(users := users_of(result.value.owner)) == 1 and users[0].name == _TRANSPOSE:
-            result = _Named(users[0].result, tuple(result.names[axis] for axis in integers(users[0], "permutation")))
+            result = Named(users[0].result, tuple(result.names[axis] for axis in integers(users[0], "permutation")))
         return result
 
-    def _write_function(self, region: Any, arguments: list[_Named]) -> None:
+    def _write_function(self, region: Any, arguments: list[Named]) -> None:
         block = region.blocks.append(*(hlo.tensor([], each.element) for each in arguments))
         known = dict(zip(arguments, block.arguments, strict=True))
 
