@@ -270,6 +270,20 @@ def test_a_random_key_stays_on_the_device_and_is_still_a_key(target, monkeypatch
     assert other == advance(jax.random.key(3, impl="rbg"))
 
 
+def test_a_result_that_is_read_again_and_an_arguments_start_are_not_copied(target):
+    w, dense = random_weights("q1_0", (32, 128))
+
+    def function(ids):
+        rows = tq.take(w, ids[:3])
+        return rows, rows.max(1)
+
+    compiled = tq.compile(function, target=target)
+    for first in range(4):  # the later calls are replayed
+        ids = np.arange(first, first + 5, dtype=np.int32)
+        assert_same(compiled(ids), (np.float32(dense[ids[:3]]), np.float32(dense[ids[:3]].max(1))))
+    assert len(compiled.explain().dispatches) == 2
+
+
 def test_symbolic_sizes(target):
     w = random_weights("q1_0", (32, 128))[0]
 
