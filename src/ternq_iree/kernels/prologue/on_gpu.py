@@ -32,12 +32,14 @@ from ternq_iree.kernels.tiles.unpack import EACH_BYTE
 _FEW_TOKENS = 32  # up to here a prologue's time is that of one thread
 _THREADS = 256  # with a norm
 _MOST_UNROLLED = 8  # shares of a thread, whose loads are then in flight together
-_PLENTY_QUADS = True
 
 
 def kernel(prologue: Prologue, device: Device) -> Kernel:
-    share, has_norm, threads = _share(prologue), prologue.norm_eps is not None, threads_of(prologue, device)
+    # A norm's workgroups each read the whole token, so they are large.
+    share, has_norm = _share(prologue), prologue.norm_eps is not None
     shares = prologue.depth // share
+    wanted = min(1 << (shares - 1).bit_length(), _THREADS, device.max_threads) if has_norm else 0
+    threads = max(64, wanted, prologue.rotation_block // share)
     if threads > device.max_threads:
         raise TernqError(
             f"{device.arch} rotates blocks of at most {device.max_threads * CHUNK}, got {prologue.rotation_block}; "
@@ -45,28 +47,21 @@ def kernel(prologue: Prologue, device: Device) -> Kernel:
         )
     width, turns = ceil_div(shares, threads), 1
     if has_norm and share == 4 and (prologue.tokens or 0) > _FEW_TOKENS and width <= _MOST_UNROLLED:
-        width, turns = 1, width  # else each workgroup would read the whole token
+        width, turns = 1, width
     return prologue.kernel(lambda k: _emit(k, prologue, turns), width, threads)
-
-
-def threads_of(prologue: Prologue, device: Device) -> int:
-    """A norm's workgroups each read the whole token, so they are large. Their size orders its sum."""
-    share = _share(prologue)
-    wanted = min(1 << (prologue.depth // share - 1).bit_length(), _THREADS, device.max_threads)
-    return max(64, 0 if prologue.norm_eps is None else wanted, prologue.rotation_block // share)
 
 
 def _share(prologue: Prologue) -> int:
     """For tensor cores a quad, which gives more threads and contiguous loads, unless the work is light and plenty."""
     is_light = isinstance(prologue.source, Plain) and prologue.norm_eps is None
-    is_plenty = (is_light or not _PLENTY_QUADS) and (prologue.tokens or 0) > _FEW_TOKENS
+    is_plenty = is_light and (prologue.tokens or 0) > _FEW_TOKENS
     fits = prologue.rotation_block <= 4 * resident.THREADS
     return 4 if isinstance(prologue.staging, Fragments) and fits and not is_plenty else CHUNK
 
 
 def _emit(k: Builder, prologue: Prologue, turns: int) -> None:
     numbers = [k.thread + (k.group_x * turns + turn) * k.threads for turn in range(turns)]
-    shares = Shares(k, prologue, k.group_y, numbers, k.threads)
+    shares = Shares(k, prologue, k.group_y, numbers)
     for turn, values in enumerate(shares.normed()):
         if prologue.inverse:
             values = shares.signed(turn, hadamard(k, prologue.rotation_block, values))
@@ -76,13 +71,10 @@ def _emit(k: Builder, prologue: Prologue, turns: int) -> None:
 
 
 class Shares:
-    """A thread's shares of a token, of which each `threads` threads take neighbouring ones.
+    """A thread's shares of a token. All their loads start here, since gains and signs are far away, in DRAM."""
 
-    All their loads start here, since gains and signs are far away, in DRAM.
-    """
-
-    def __init__(self, k: Builder, prologue: Prologue, token: Index, numbers: list[Value], threads: int):
-        self._k, self._prologue, self._numbers, self._threads = k, prologue, numbers, threads
+    def __init__(self, k: Builder, prologue: Prologue, token: Index, numbers: list[Value]):
+        self._k, self._prologue, self._numbers = k, prologue, numbers
         self._share, self._x = _share(prologue), functools.partial(prologue.source.reader(k, prologue.depth), token)
         self._count = prologue.depth // self._share
         positions = list(map(self._position, numbers))
@@ -92,22 +84,22 @@ class Shares:
         self._values = [self._loaded(self._x, at) for at in sources]
         self._gains = [self._loaded(prologue.gain(k).load, at) for at in sources if prologue.norm_eps is not None]
 
-    def normed(self, late: gpu_isa.Delay = gpu_isa.at_once) -> list[list[Value]]:
-        prologue, given = self._prologue, [list(map(late, values)) for values in self._values]
+    def normed(self) -> list[list[Value]]:
+        prologue, given = self._prologue, self._values
         if prologue.norm_eps is None:
             return given
 
         def add_other(step: Index, sums: list[Value]) -> list[Value]:
-            number = self._k.thread + step * self._threads
+            number = self._k.thread + step * self._k.threads
             return [self._with_squares(sums[0], number, self._loaded(self._x, self._position(number)))]
 
-        steps, squares = ceil_div(self._count, self._threads), constant(0, F32)
+        steps, squares = ceil_div(self._count, self._k.threads), constant(0, F32)
         if steps > len(given):
             [squares] = loop(steps, add_other, [squares], unroll=steps <= _MOST_UNROLLED)
         else:
             for number, values in zip(self._numbers, given, strict=True):
                 squares = self._with_squares(squares, number, values)
-        squares = Collective(self._k, self._threads).all_reduce("squares", Value.__add__, squares)
+        squares = Collective(self._k, self._k.threads).all_reduce("squares", Value.__add__, squares)
         factor = elementary.norm_factor(squares, prologue.depth, prologue.norm_eps)
         return [[v * factor * g for v, g in zip(*pair, strict=True)] for pair in zip(given, self._gains, strict=True)]
 
@@ -124,7 +116,7 @@ class Shares:
         return [lane for quad in range(0, self._share, 4) for lane in load(first + quad, 4).lanes()]
 
     def _with_squares(self, total: Value, number: Value, values: list[Value]) -> Value:
-        """Fused throughout, so that no compiler has a choice that could differ between two kernels."""
+        """Fused throughout, so that no compiler has a choice that could differ between two counts of tokens."""
         own = functools.reduce(lambda own, value: fma(value, value, own), values, constant(0, F32))
         return select(number < self._count, total + own, total)
 

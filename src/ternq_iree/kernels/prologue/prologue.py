@@ -84,10 +84,10 @@ class Prologue:
         verb = "unrotate" if self.inverse else "rotate" if self.rotation else "stage"
         name = f"{self.source.name}{'norm_' * (self.norm_eps is not None)}{verb}_{self.staging.name}_{self.depth}"
         kernel = Kernel(name, KernelSignature(self.inputs), self.tokens, lambda tokens: (width, tokens), body, threads)
-        return self.with_thin_matmuls(kernel)
+        return self._with_thin_matmuls(kernel)
 
-    def with_thin_matmuls(self, kernel: Kernel) -> Kernel:
-        """In workgroups before the kernel's own, which reads the prologue's inputs. Their results come first too."""
+    def _with_thin_matmuls(self, kernel: Kernel) -> Kernel:
+        """In workgroups before the kernel's own. Their results come first too."""
         if not (matmuls := self.thin_matmuls):
             return kernel
         count, signature = sum(matmul.workgroups for matmul in matmuls), kernel.signature

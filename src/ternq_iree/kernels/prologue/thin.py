@@ -32,7 +32,6 @@ from ternq_iree.kernels.prologue.staging import CHUNK
 from ternq_iree.kernels.tiles import unpack
 
 _ROWS = 4  # of a workgroup: one load holds a word of each
-_PAIRS = True
 _MOST_UNROLLED = 10  # steps, whose loads are then in flight together
 
 
@@ -52,7 +51,7 @@ class ThinMatmul:
     def own_sums(self, k: Builder, source: Source) -> list[Value]:
         """A thread's part of the token's squares, and of each of the workgroup's rows."""
         # With a pair of features to a thread, one load of a warp takes all that it needs of a tile's cache lines.
-        takes_pairs = _PAIRS and self.format is not None and k.device.target == CUDA and source == Plain("f32")
+        takes_pairs = self.format is not None and k.device.target == CUDA and source == Plain("f32")
         lanes, first_row = CHUNK if k.device.is_cpu else 2 if takes_pairs else 4, k.group_x * _ROWS
         x = source.reader(k, self.depth)
         gain, weights, shares = k.bind("gain", F32, lanes=4), self._reader(k, first_row, lanes), self.depth // lanes

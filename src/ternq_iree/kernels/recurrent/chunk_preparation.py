@@ -12,7 +12,7 @@ from ternq_iree.kernels.recurrent.chunks import CHUNK, ERASERS, PIECE, SEEKERS, 
 from ternq_iree.kernels.recurrent.delta_net import KEY, QUERY, VALUE, DeltaNet, Head
 
 _LANES = 4
-_PER_UNIT = 4
+_PER_UNIT = 4  # so 512 tokens of the 27B shape are one wave on the H100
 _ROWS = 2 * CHUNK  # in shared memory: the queries and the keys, and later the erasers and the seekers
 
 

@@ -22,8 +22,8 @@ from ternq_iree.kernels.recurrent.delta_net import DeltaNet, Head
 
 _BOUND_EXPONENT = 13  # in float16, whose largest is 15
 _LEAST_EXPONENT = -80  # of a bound, so that its scale and the inverse are normal numbers
-_AHEAD = 3
-_LINE_WORDS = 16
+_AHEAD = 3  # chunks
+_FETCHED_WORDS = 16  # by one thread
 _TILES = 3  # the erasers, the seekers and the keys
 
 
@@ -122,7 +122,7 @@ class _Workgroup:
     def _prefetch(self, chunk: Index) -> None:
         """Into the L2, which does not hold all records: a trip to DRAM takes longer than a chunk."""
         k, records, record = self._k, self._records, self._first_record + minimum(self._chunks - 1, chunk)
-        word = k.thread * _LINE_WORDS % (2 * records.tile_words)
+        word = k.thread * _FETCHED_WORDS % (2 * records.tile_words)
         cuda_isa.prefetch(k.bind("news").address(records.row(record, self._number) * self._size + word))
         cuda_isa.prefetch(k.bind("tiles").address(records.tile(record, self._number, ERASERS) + word))
         cuda_isa.prefetch(k.bind("tiles").address(records.keys(record, self._head.key_head) + word // 2))
@@ -140,7 +140,7 @@ class _Workgroup:
             tile.shared.store(at, words)
         unit.offer(sums)
         fetched = self._fetch(chunk + 1)
-        if self._k.device.target == CUDA and _AHEAD:
+        if self._k.device.target == CUDA:
             self._prefetch(chunk + _AHEAD)
         barrier()
         memory, scales = unit.offered(sums), [_scale(bound) for bound in bounds]

@@ -14,7 +14,7 @@ work on those is then done while the memory arrives.
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from ternq_iree.core.devices import METAL, Device
@@ -26,10 +26,9 @@ from ternq_iree.kernels.recurrent.delta_net import KEY, QUERY, SIDES, VALUE, Del
 
 _LANES = 4
 _GATE = len(SIDES)  # in shared memory it is a fourth side, and includes the gain
-_PARTS = 8  # of a column. They order its sums, so they do not depend on the tokens
-_IN_WARP = 8
+_PARTS = 8  # of a column. They order its sums, so they do not depend on the tokens. 16 were slower on the H100
 _SEATS = 8
-_PER_UNIT = 2  # so that one workgroup loads while another stores
+_PER_UNIT = 2  # workgroups of a batch, so that one loads while another stores
 
 
 @dataclass(frozen=True)
@@ -46,33 +45,29 @@ class _Columns:
     """How threads share the memory. On NVIDIA a warp has whole columns, and elsewhere neighbours have a whole row."""
 
     def __init__(self, k: Builder, size: int):
-        self._k, self._quads = k, size // _LANES
-        self.parts = k.threads // self._quads
-        self._in_warp = _IN_WARP if k.device.is_nvidia else 1
-        self._across = k.device.subgroup // self._in_warp if k.device.is_nvidia else self._quads
-        self._layer = k.thread // (self._quads * self._in_warp)
-        self.part = self._layer * self._in_warp + k.thread // self._across % self._in_warp
-        strip = k.thread // (self._across * self._in_warp) % (self._quads // self._across)
+        self._k, self._size, self.parts = k, size, k.threads // (size // _LANES)
+        self._across = k.device.subgroup // self.parts if k.device.is_nvidia else size // _LANES
+        self.part, strip = k.thread // self._across % self.parts, k.thread // (self._across * self.parts)
         self.first = (strip * self._across + k.thread % self._across) * _LANES
         # The parts take turns at fours of rows, so that their reads of a key are neighbours.
         self.fours = [self.part * _LANES + first for first in range(0, size, self.parts * _LANES)]
-        self.rows = [four + i for four in self.fours for i in range(_LANES)]
-        self._layers, self._size = self.parts // self._in_warp, size
-        self._shared = k.scratch(2 * self._layers * size, F32, _LANES) if self._layers > 1 else None
+        self._shared = None if k.device.is_nvidia else k.scratch(2 * self.parts * size, F32, _LANES)
+
+    def places(self, start: Index) -> list[Value]:
+        return [start + self.first + (four + row) * self._size for four in self.fours for row in range(_LANES)]
 
     def totals(self, sums: list[Value]) -> list[Value]:
-        """Over the parts, with the same bits in each."""
-        for bit in range(self._in_warp.bit_length() - 1):
-            flip = self._across << bit
-            sums = [s + from_lanes([gpu_isa.from_other_lane(self._k.device, x, flip) for x in s.lanes()]) for s in sums]
+        """Of two sums over the parts, with the same bits in each."""
         if (shared := self._shared) is None:
+            for bit in range(self.parts.bit_length() - 1):
+                other = functools.partial(gpu_isa.from_other_lane, self._k.device, flip=self._across << bit)
+                sums = [own + from_lanes(list(map(other, own.lanes()))) for own in sums]
             return sums
-        firsts = [self.first + number * self._layers * self._size for number in range(len(sums))]
-        with when((self.part % self._in_warp).equals(0)):
-            for first, own in zip(firsts, sums, strict=True):
-                shared.store(first + self._layer * self._size, own)
+        firsts = [self.first + number * self.parts * self._size for number in range(len(sums))]
+        for first, own in zip(firsts, sums, strict=True):
+            shared.store(first + self.part * self._size, own)
         barrier()
-        parts = [[shared.load(first + n * self._size, _LANES) for n in range(self._layers)] for first in firsts]
+        parts = [[shared.load(first + n * self._size, _LANES) for n in range(self.parts)] for first in firsts]
         barrier()
         return [functools.reduce(Value.__add__, each) for each in parts]
 
@@ -92,11 +87,8 @@ class _Workgroup:
         self._sums_tokens = k.thread < seated if k.device.is_nvidia and seated < k.threads else True
 
     def emit(self) -> None:
-        head, columns = self._head, self._columns
-        state = self._k.bind("state", F32, 0 if self._k.device.target == METAL else _LANES)  # it has one width there
-        places = [
-            head.memory + columns.first + (four + i) * self._size for four in columns.fours for i in range(_LANES)
-        ]
+        head, places = self._head, self._columns.places(self._head.memory)
+        state = self._k.bind("state", F32, 0 if self._k.device.target == METAL else _LANES)  # Metal takes one width
 
         def take_turn(turn: Index, memory: list[Value]) -> list[Value]:
             self._fetch(turn * self._seats)(gpu_isa.at_once)
@@ -135,9 +127,8 @@ class _Workgroup:
                 is_gate = side is self._own_sides[-1] and side.equals(_GATE)
                 for number, (mixed, gate) in enumerate(zip(head.mixed(run, late), gates, strict=True)):
                     activated = head.silu(select(is_gate, gate, mixed))
-                    self._sides.store(
-                        self._at(side, number) + feature, select(is_gate, activated * late(gain), activated)
-                    )
+                    activated = select(is_gate, activated * late(gain), activated)
+                    self._sides.store(self._at(side, number) + feature, activated)
             # By all threads, since the loads would follow into a branch.
             for number, factor in enumerate(head.gates_of(*map(late, for_gates))):
                 self._factors.store(seat * len(Factors._fields) + number, factor)
@@ -166,7 +157,7 @@ class _Workgroup:
                 head.store_gated(seat + first, self._quad, read, squares, gate)
         return memory
 
-    def _over_token(self, role: object, a: Value, b: Value) -> Value:
+    def _over_token(self, role: Hashable, a: Value, b: Value) -> Value:
         return self._token_sharers.all_reduce(role, Value.__add__, dot(a.lanes(), b.lanes()))
 
     def _step(self, seat: Index, memory: list[Value]) -> list[Value]:
