@@ -35,7 +35,6 @@ from ternq_iree.kernels.matmul.portable.integer import GpuDot
 from ternq_iree.kernels.matmul.problem import Matmul
 from ternq_iree.kernels.matmul.routes import Routes
 from ternq_iree.kernels.prologue.staging import CHUNK, Floats, Staging
-from ternq_iree.kernels.schedule import INVARIANT_TOKENS
 from ternq_iree.passes.graph import select_kernels
 from ternq_iree.passes.graph.attention_problems import attention_of, cache_layout_of, heads_of, rope_before, slots_of
 from ternq_iree.passes.graph.find_thin_matmuls import thin_matmuls_of
@@ -128,8 +127,7 @@ class _Former:
     def _attention(self, op: Any) -> None:
         queries, members, roots = op.operands[0], before_heads(op), [op]
         problem = attention_of(op, heads_of(members, queries))
-        is_small = problem.is_decoding and problem.sequences <= INVARIANT_TOKENS
-        if is_small and not self._device.is_cpu and (update := _update_before(op)) is not None:
+        if attention_choice.may_write_cache(problem, self._device) and (update := _update_before(op)) is not None:
             members, roots = list(dict.fromkeys([*before_heads(update), *members])), [update, op]
             problem = dataclasses.replace(problem, writer=writer_of(update))
         choice = attention_choice.choose(problem, self._device)

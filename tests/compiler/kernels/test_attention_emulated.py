@@ -52,8 +52,8 @@ def test_the_metal_executable_calls_its_matrices(tmp_path):
         ("sm_86", "mma-attention", PREFILL[2]),
         ("sm_90", "mma-attention-exact", WRITING),
         ("sm_75", "mma-attention-exact", DECODING[0]),
-        *(("sm_70", "team-attention", case) for case in (*DECODING, WRITING)),
-        ("sm_70", "gpu-attention", PREFILL[1]),
+        *(("sm_70", "team-attention", case) for case in (DECODING[0], DECODING[2], WRITING)),
+        ("sm_70", "gpu-attention", DECODING[1]),
         ("apple-m", "gpu-attention", DECODING[0]),
         pytest.param("apple-m", "gpu-attention", WRITING, marks=pytest.mark.long),
         ("apple-m", "simdgroup-attention", PREFILL[2]),
@@ -67,17 +67,18 @@ def test_a_batch(arch, family, case, tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("arch", ["sm_90", "sm_70"])
-def test_sequences_of_one_slot_see_each_others_new_rows(arch, tmp_path):
+@pytest.mark.parametrize(("arch", "padding"), [("sm_90", 0), ("sm_90", 32), ("sm_70", 2)])
+def test_sequences_of_one_slot_see_each_others_new_rows(arch, padding, tmp_path):
     """They lie on both sides of a tile's end, and the first one starts before the cache does."""
-    case = BatchCase(3, 2, 4, 2, 128, 300, units=8)
+    case = BatchCase(padding + 3, 2, 4, 2, 128, 300, units=8, spare_slots=-padding)
     run, _ = emulated(case, arch, tmp_path)
-    cache, q, k, v, position, slots, count = case.arguments([-1, 127, 125], [1, 1, 1], [2, 2, 2])
+    places = [0] * padding + [-1, 127, 125], [-1] * padding + [1] * 3, [2] * case.sequences
+    cache, q, k, v, position, slots, count = case.arguments(*places)
     cache[1, :, :, 0] = cache[1, :, :, 125:] = np.nan
     y, after = run(cache, q, k, v, position, slots, count)
-    assert same_bits(after[1, 1, :, [0, 127, 128, 125, 126]], np.float16(v.reshape(6, 2, 128)[1:]))
-    assert not y[0].any()
-    for b in (1, 2):
+    assert same_bits(after[1, 1, :, [0, 127, 128, 125, 126]], np.float16(v.reshape(-1, 2, 128)[-5:]))
+    assert not y[:-2].any()
+    for b in (-2, -1):
         assert error(y[b], case.alone.expected(q[b], after[1], position[b])) <= case.alone.bound
 
 

@@ -34,8 +34,13 @@ def kinds(batch, tokens, target, arch):
 @pytest.mark.parametrize(("sequences", "tokens"), [(1, 1), (8, 1), (64, 1), (1, 8), (1, 512)])
 def test_a_layer(sequences, tokens, target, arch):
     batched = kinds((sequences,), tokens, target, arch)
-    assert batched == kinds((), sequences * tokens, target, arch)
-    if target != "llvm-cpu" and sequences * tokens <= 8:
+    writes = tokens <= 8 and (target == "cuda" or (target == "vulkan-spirv" and sequences <= 8))
+    alone = kinds((), sequences * tokens, target, arch)
+    if writes and sequences > 8:  # one sequence of so many tokens is a prefill
+        at = alone.index("norm_rope_cache_8x128")
+        alone[at : at + 2] = [f"cache_{alone[at + 1]}"]
+    assert batched == alone
+    if writes:
         assert [name for name in batched if "cache" in name] == ["cache_norm_rope_attention_32x128"]
     else:
         assert {"norm_rope_cache_8x128", "norm_rope_attention_32x128"} <= set(batched)

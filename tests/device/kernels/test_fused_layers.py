@@ -78,7 +78,7 @@ def test_attentions_join_inside_a_vulkan_matmul(is_gated, monkeypatch):
     device = dataclasses.replace(detect.require("vulkan-spirv").device, units=1)
     device = dataclasses.replace(device, units=8) if device.is_nvidia else device  # for two splits
     monkeypatch.setenv("TERNQ_CACHE_DIR", "")
-    monkeypatch.setattr(integer, "_MOST_JOINED_FLOATS", 2 * 256)
+    monkeypatch.setattr(integer, "MOST_JOINED_FLOATS", 2 * 256)
     prologue = "join gate" if is_gated else "join"
     assert checked(fused_layers.attention_output(1, is_gated), device)[-1].startswith(f"{prologue} quantize matmul")
     assert checked(fused_layers.attention_output(2, is_gated), device, is_invariant=True)[-2] == f"{prologue} stage"

@@ -10,7 +10,6 @@ import ternq_iree as tq
 from ternq_iree.core.options import Options
 from ternq_iree.frontend.compiled import Compiled
 from ternq_iree.kernels.attention.cache import GpuCache
-from ternq_iree.kernels.lang.builder import when
 from ternq_iree.runtime import detect
 
 
@@ -20,10 +19,8 @@ def test_each_element_of_the_cache_is_written_once(target, monkeypatch):
     if device.is_cpu:
         pytest.skip("a CPU's grid is exact")
 
-    def count_write(cache, row, piece, vectors, is_wanted):
-        at = row * cache.row_words + piece * 4
-        with when(is_wanted):
-            cache.buffer.store(at, cache.buffer.load(at, 4) + 0x00010001)
+    def count_write(_, rows, start, piece, encoded):
+        rows.store(start + piece * 4, rows.load(start + piece * 4, 4) + 0x00010001)
 
     def update(cache, x):
         return tq.nn.update_cache(cache, tq.nn.rms_norm(x, np.ones(64, np.float32)), x, 0)

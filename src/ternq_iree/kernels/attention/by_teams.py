@@ -17,10 +17,13 @@ from ternq_iree.kernels.lang import elementary, floats
 from ternq_iree.kernels.lang.builder import Builder, Kernel, barrier, either, loop, when
 from ternq_iree.kernels.lang.collectives import Collective
 from ternq_iree.kernels.lang.values import F32, I32, Index, Value, ceil_div, constant, fma, from_lanes, minimum, select
+from ternq_iree.kernels.matmul.portable.integer import MOST_JOINED_FLOATS
 from ternq_iree.kernels.prologue.sources import Joined
+from ternq_iree.kernels.schedule import INVARIANT_TOKENS
 
 _WARP = 32
 _WARPS, _TILES, _MOST_HEADS = 16, 4, 4  # which leave a thread just enough registers
+_LONG_CONTEXT = 8192  # where it pays to have twice the splits, so that two heads share each load of the cache
 
 
 @dataclass(frozen=True)
@@ -37,19 +40,19 @@ class TeamAttention(BySets):
 
     @classmethod
     def refusal(cls, problem: Attention, device: Device) -> str | None:
-        return None if device.is_nvidia and problem.is_decoding else "it needs NVIDIA's shuffles, and up to 8 tokens"
+        is_small = problem.is_decoding and problem.sequences <= INVARIANT_TOKENS
+        return None if device.is_nvidia and is_small else "it needs NVIDIA's shuffles, and few sequences of few tokens"
 
     @classmethod
     def default(cls, problem: Attention, device: Device) -> Self:
         """A lone token has a workgroup for each query head and split. More tokens have larger sets of heads."""
-        splits = problem.splits(_WARPS * _WARP // problem.queries.pieces, 1, cls._wanted(problem, device))
+        wanted = device.units // problem.queries.count
+        if problem.context > _LONG_CONTEXT:
+            wanted = max(wanted, min(2 * wanted, MOST_JOINED_FLOATS // (problem.queries.count * problem.queries.size)))
+        splits = problem.splits(_WARPS * _WARP // problem.queries.pieces, 1, wanted * problem.key_heads)
         counts, singly = problem.head_counts(_MOST_HEADS), problem.sequences * problem.queries.count * splits
         fitting = (count for count in reversed(counts) if (problem.tokens or 1) * singly <= count * device.units)
         return cls(next(fitting, counts[0]), _WARPS, _TILES, splits)
-
-    @staticmethod
-    def _wanted(problem: Attention, device: Device) -> int:
-        return device.units // problem.heads_per_key
 
     @property
     def threads(self) -> int:

@@ -7,7 +7,7 @@ from ternq_iree.kernels.attention.cpu_tiled import CpuTiledAttention
 from ternq_iree.kernels.attention.on_cpu import CpuAttention
 from ternq_iree.kernels.attention.on_gpu import GpuAttention
 from ternq_iree.kernels.attention.tiled import families
-from ternq_iree.kernels.schedule import Choice, check, default_reason, first_suited
+from ternq_iree.kernels.schedule import INVARIANT_TOKENS, Choice, check, default_reason, first_suited
 
 _IN_ORDER_OF_PREFERENCE: tuple[type[AttentionSchedule], ...] = (
     CpuTiledAttention,
@@ -22,6 +22,12 @@ def choose(problem: Attention, device: Device) -> Choice[AttentionSchedule]:
     schedule = first_suited(_IN_ORDER_OF_PREFERENCE, problem, device).default(problem, device)
     check(schedule, problem, device)
     return Choice(schedule, f"{schedule.summary}; {default_reason(device)}")
+
+
+def may_write_cache(problem: Attention, device: Device) -> bool:
+    """Without CUDA's asynchronous copies a workgroup goes through all sequences first, so there must be few."""
+    is_quick = problem.sequences <= INVARIANT_TOKENS or device.capability >= families.FIRST_WITH_COPIES
+    return problem.is_decoding and is_quick and not device.is_cpu
 
 
 def schedule_of(family: str, tiling: dict[str, int]) -> AttentionSchedule:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 from ternq_iree.kernels.attention.heads import AlsoStore, warp_of
 from ternq_iree.kernels.lang.builder import Builder, Kernel, barrier, repeat, when
+from ternq_iree.kernels.lang.collectives import Collective
 from ternq_iree.kernels.lang.signature import KernelSignature, present
-from ternq_iree.kernels.lang.values import BOOL, Index, Value, as_value, ceil_div, constant, minimum
+from ternq_iree.kernels.lang.values import BOOL, Index, Value, as_value, ceil_div, constant, minimum, select
 
 if TYPE_CHECKING:
     from ternq_iree.kernels.attention.causal import Attention
@@ -62,9 +63,15 @@ class NewRows:
             is_own = as_value(self._own).equals(sequence)
             return self._has_own_slot(sequence) & (is_own & is_attended).equals(0)
 
-        count = self._problem.sequences
-        sequences = [(self._own + n) % count for n in range(count)] if self._may_share_slots else [self._own]
-        with when(functools.reduce(Value.__or__, map(is_left, sequences))):
+        if self._may_share_slots:  # a warp's lanes look at a few each
+            count = self._problem.sequences
+            lanes = Collective(k, min(1 << (count - 1).bit_length(), k.device.subgroup))
+            sequences = [minimum(k.thread % lanes.size + first, count - 1) for first in range(0, count, lanes.size)]
+            own = select(functools.reduce(Value.__or__, map(is_left, sequences)), 1, 0)
+            has_any = lanes.all_reduce("others", Value.__or__, own).equals(1)
+        else:
+            has_any = is_left(self._own)
+        with when(has_any):
             self._write_sequences(is_left, is_fenced=True)
 
     def write_own(self, also: AlsoStore) -> None:
@@ -111,7 +118,9 @@ class NewRows:
     def _has_own_slot(self, sequence: Index) -> Value:
         if not self._may_share_slots:
             return constant(1, BOOL)
-        return self._k.bind("slots").load(sequence).equals(self._k.bind("slots").load(self._own))
+        assert self._problem.slots is not None
+        slot, is_real = self._problem.slots.find(self._k, self._own)
+        return is_real & self._k.bind("slots").load(sequence).equals(slot)
 
     def _reaches_split(self, start: Value) -> Value:
         return self._is_in_split(start) | self._is_in_split(start + (self._length - 1))

@@ -12,7 +12,7 @@ from ternq_iree.kernels.attention.tiled.algorithm import TiledAttention
 from ternq_iree.kernels.lang.values import ceil_div
 from ternq_iree.kernels.schedule import INVARIANT_TOKENS
 
-_FIRST_WITH_MMA, _FIRST_WITH_COPIES = 75, 80  # compute capabilities
+_FIRST_WITH_MMA, FIRST_WITH_COPIES = 75, 80  # compute capabilities
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class _Family(TiledAttention):
     @classmethod
     def _tilings(cls, problem: Attention, device: Device) -> Iterator[Self]:
         """From the best to the smallest."""
-        most = 2 if device.capability >= _FIRST_WITH_COPIES else 1
+        most = 2 if device.capability >= FIRST_WITH_COPIES else 1
         least = 16 if problem.queries.size == 256 else 32  # their sums take half of the registers
         for row_groups in (8, 4, 2):
             for positions in (2 * least, least) if most > 1 else (least,):
@@ -85,7 +85,7 @@ class ExactMmaAttention(_Family):
         assert problem.tokens is not None
         parts, needed = 2 if problem.queries.size == 256 else 4, ceil_div(problem.tokens * problem.heads_per_key, 8)
         # A batch has many short workgroups. With two stages, several share a multiprocessor and hide each one's start.
-        stages = (1,) if device.capability < _FIRST_WITH_COPIES else (2,) if problem.sequences > 1 else (4, 3, 2)
+        stages = (1,) if device.capability < FIRST_WITH_COPIES else (2,) if problem.sequences > 1 else (4, 3, 2)
         warps = _warps(problem)
         room = device.portable.shared_bytes // _residents(problem)
         for row_groups in (count for count in (4, 2, 1) if count < 2 * needed):
@@ -95,8 +95,9 @@ class ExactMmaAttention(_Family):
 
 
 def _warps(problem: Attention) -> int:
-    """In decoding. A short context's time goes on the steps around the products, so more warps share those."""
-    return 8 if problem.sequences <= INVARIANT_TOKENS else 4
+    """In decoding. 8 where 4 would take a token's queries and its key in turns. More gained nothing on the H100."""
+    threads = (problem.heads_per_key + 1) * problem.queries.pieces
+    return 8 if threads > 4 * 32 and problem.sequences <= INVARIANT_TOKENS else 4
 
 
 def _residents(problem: Attention) -> int:

@@ -23,7 +23,7 @@ from ternq_iree.kernels.schedule import INVARIANT_TOKENS
 from ternq_iree.kernels.tiles import unpack
 from ternq_iree.kernels.tiles.gpu_rows import ThreadRows
 
-_MOST_JOINED_FLOATS = 32768
+MOST_JOINED_FLOATS = 32768  # of attention's splits. On the H100 so many take a mat-vec a fraction of a barrier's time
 
 
 def _scaled(rows: ThreadRows, sums: list[Value], summaries: list[Value]) -> list[Value]:
@@ -33,17 +33,6 @@ def _scaled(rows: ThreadRows, sums: list[Value], summaries: list[Value]) -> list
         (total * fmt.slope - summary[1] * fmt.zero).to(F32) * summary[0].bitcast(F32)
         for total, summary in zip(sums, each_cell, strict=True)
     ]
-
-
-def _shift_left_undone(rows: ThreadRows, columns: int, digits: list[Index]) -> int:
-    """For a chunk of one digit. Masking it where it stands, and shifting each column's sum, saves three in four shifts.
-
-    A byte's top digit would count as negative.
-    """
-    fmt, digit = rows.problem.format, digits[0]
-    if columns > 2 or fmt.radix not in (2, 4) or not isinstance(digit, int) or digits.count(digit) < len(digits):
-        return 0
-    return digit * fmt.code_bits if (digit + 1) * fmt.code_bits < 8 else 0
 
 
 class _Norm:
@@ -146,7 +135,7 @@ class GpuDot(MatVec):
 
     def joining(self, problem: Matmul, splits: int, device: Device) -> Self | None:
         """This tiling for a `JoiningDot`, where that pays: each workgroup reads all of attention's splits."""
-        is_small = problem.batch <= INVARIANT_TOKENS and problem.batch * splits * problem.depth <= _MOST_JOINED_FLOATS
+        is_small = problem.batch <= INVARIANT_TOKENS and problem.batch * splits * problem.depth <= MOST_JOINED_FLOATS
         if device.target == CUDA or not is_small:
             return None
         fused = self._fused(problem, device)
@@ -176,21 +165,13 @@ class GpuDot(MatVec):
         index, quads = block * problem.groups_per_block + group, problem.quads(group)
         words = {word: rows.words(block, plane, word) for word in sorted({quad.word for quad in quads})}
 
-        def quad_codes(word: Value, digit: Index, shift: int) -> Value:
-            in_place = (fmt.radix - 1) * unpack.EACH_BYTE << shift
-            return word & in_place if shift else unpack.quad_codes(rows.device, fmt, word, digit)
-
         def add_chunk(chunk: Index, sources: list[tuple[int, Index]], sums: list[Value]) -> list[Value]:
-            shift = _shift_left_undone(rows, len(x.tokens), [digit for _, digit in sources])
-            codes = [[quad_codes(row, digit, shift) for row in words[w]] for w, digit in sources]
-            earlier, sums = sums, [constant(0, I32)] * len(sums) if shift else sums
+            codes = [[unpack.quad_codes(rows.device, fmt, row, digit) for row in words[w]] for w, digit in sources]
             for column, token in enumerate(x.tokens):
                 bytes_ = x.staged.load(staging.chunk(token, index, chunk), 4).lanes()
                 for quad, row in itertools.product(range(4), range(rows.count)):
                     cell = column * rows.count + row
                     sums[cell] = gpu_isa.dot4(rows.device, codes[quad][row], bytes_[quad], sums[cell])
-            if shift:
-                sums = [total + term.signed_shift(shift) for total, term in zip(earlier, sums, strict=True)]
             return gpu_isa.settled(rows.device, sums)
 
         sums, done = [constant(0, I32)] * (len(x.tokens) * rows.count), 0

@@ -41,7 +41,7 @@ class MatVec(MatmulSchedule):
     splits: int  # threads that share a row
     columns: int
     unroll: int  # 1: a block's digits are unrolled, which takes longer to compile
-    ahead: int  # blocks that a thread has started to load before it works on them
+    ahead: int  # 1: a thread loads its next block before it works on this one
 
     ordering_fields: ClassVar = ("splits",)
     switches: ClassVar[tuple[str, ...]] = ("unroll", "ahead")
@@ -121,20 +121,17 @@ class MatVec(MatmulSchedule):
 
         def fetch(block: Value) -> list[Value]:
             block = minimum(block, problem.blocks - 1)
-            return [value for rows in slices for value in rows.fetch(block)]
+            return [value for rows in slices for value in rows.fetch(block)] if self.ahead else []
 
-        first_fetched = [value for step in range(self.ahead) for value in fetch(split + step * self.splits)]
-        size = len(first_fetched) // max(self.ahead, 1)  # of a block
+        first_fetched = fetch(split)
         x = self.activations(k, problem, operands, first_slot)
         parts = range(len(slices)), range(len(problem.format.planes)), range(problem.groups_per_block)
 
         def add_block(step: Index, carried: list[Value]) -> list[Value]:
             block, totals, fetched = split + step * self.splits, carried[:cells], carried[cells:]
-            if self.ahead:
-                for number, rows in enumerate(slices):
-                    rows.hold(block, fetched[number * size // len(slices) :][: size // len(slices)])
-                has_all = self.ahead * self.splits >= problem.blocks
-                fetched = fetched[size:] + (fetched[-size:] if has_all else fetch(block + self.ahead * self.splits))
+            for number, rows in enumerate(slices if fetched else ()):
+                rows.hold(block, fetched[number * len(fetched) // len(slices) :][: len(fetched) // len(slices)])
+            fetched = fetch(block + self.splits)
             for number, plane, group in itertools.product(*parts):
                 if number or plane or group:  # with the block, or its activations would be kept for this next use
                     block, *totals = gpu_isa.settled(k.device, [block, *totals])
