@@ -1,4 +1,4 @@
-"""Reductions along rows, dense matmuls and the epilogues of packed ones, in the emulators of CUDA and Metal."""
+"""Reductions along rows, top-k, dense matmuls and the epilogues of packed ones, in the emulators of CUDA and Metal."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,8 @@ import test_metal
 from epilogue_cases import AFTER, COMMON, Layers
 from generated import generate
 from reference import error, gaussian
+
+import ternq_iree as tq
 
 GPUS = {"cuda": (test_cuda_emulated.launcher, "sm_90"), "metal-spirv": (test_metal.launcher, "apple-m")}
 
@@ -45,3 +47,14 @@ def test_a_routers_few_tiles_split_the_depth(gpu, tmp_path):
     [y], _ = emulated(lambda x, w: x @ w.T, [x, w], gpu, tmp_path)
     assert error(y, np.float64(x) @ w.T) <= 1e-6
     assert all(list(tmp_path.glob(f"*fusion_{kind}_dot_general*")) for kind in ("tiled", "reduction"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("gpu", GPUS)
+def test_the_best_few_of_a_long_row_take_two_dispatches(gpu, tmp_path):
+    x = np.stack([np.round(gaussian(20_001) * 8), np.full(20_001, -np.inf, np.float32)])
+    x[0, -1], x[1, [5, 19_999]] = 99, (1, 2)
+    (values, ids), _ = emulated(lambda x: tq.nn.top_k(x, 64), [x], gpu, tmp_path)
+    assert np.array_equal(ids, np.argsort(-x, kind="stable")[:, :64])
+    assert np.array_equal(values, np.take_along_axis(x, ids, 1))
+    assert list(tmp_path.glob("*ternq0_maxima_of*")) and not list(tmp_path.glob("*ternq2_*"))
