@@ -68,9 +68,12 @@ def _store_in(buffer: Any, returning: Any, position: int) -> None:
         with ir.InsertionPoint.after(maker):
             stored = hal.TensorAliasOp(source, [], buffer).result
         source.replace_all_uses_except(stored, stored.owner.operation)
-    else:
-        with ir.InsertionPoint(returning):
-            returning.operands[position] = hal.TensorAliasOp(result, [], buffer).result
+        return
+    # An argument that is handed back, such as a random key, is copied beside a reader, and not after all other work.
+    users = [use.owner.operation for use in result.uses] if isinstance(result, ir.BlockArgument) else []
+    readers = (user for user in users if user.name == "flow.dispatch" and user.block == returning.block)
+    with ir.InsertionPoint(next(readers, returning)):
+        returning.operands[position] = hal.TensorAliasOp(result, [], buffer).result
 
 
 def _in_new_buffer(value: Any) -> Any:

@@ -284,6 +284,17 @@ def test_a_result_that_is_read_again_and_an_arguments_start_are_not_copied(targe
     assert len(compiled.explain().dispatches) == 2
 
 
+def test_results_that_share_their_memory_in_the_function(target):
+    def function(x):
+        y = x * 2
+        return x, y, y.reshape(-1), y.sum(), y.at[0].set(7), x[:1], x, y + 1
+
+    compiled = tq.compile(function, target=target)
+    for step in range(4):  # the later calls are replayed
+        x = compiled.device_put(given := np.arange(6, dtype=np.float32).reshape(2, 3) + step)
+        assert_same([*compiled(x), x], [*jitted(function, given), given])
+
+
 def test_symbolic_sizes(target):
     w = random_weights("q1_0", (32, 128))[0]
 
