@@ -27,6 +27,7 @@ from ternq_iree.kernels.recurrent.delta_net import KEY, QUERY, SIDES, VALUE, Del
 _LANES = 4
 _GATE = len(SIDES)  # in shared memory it is a fourth side, and includes the gain
 _PARTS = 8  # of a column. They order its sums, so they do not depend on the tokens. 16 were slower on the H100
+_STORES_FIRST, _EARLY_COUNT = False, False
 _SEATS = 8
 _PER_UNIT = 2  # workgroups of a batch, so that one loads while another stores
 
@@ -92,7 +93,8 @@ class _Workgroup:
 
         def take_turn(turn: Index, memory: list[Value]) -> list[Value]:
             self._fetch(turn * self._seats)(gpu_isa.at_once)
-            memory = self._take_tokens(turn * self._seats, memory)
+            memory = self._take_steps(turn * self._seats, memory)
+            self._store_results(turn * self._seats)
             barrier()
             return memory
 
@@ -104,13 +106,17 @@ class _Workgroup:
         if seat_tokens:
             seat_tokens(late)
         memory = [head.unless_new(numbers, late) for numbers in stored]
-        memory = self._take_tokens(0, memory) if seat_tokens else loop(turns, take_turn, memory)
+        memory = self._take_steps(0, memory) if seat_tokens else loop(turns, take_turn, memory)
+        if seat_tokens and not _STORES_FIRST:
+            self._store_results(0)
         with when(head.advances):
             for at, numbers in zip(places, memory, strict=True):
                 state.store(at, numbers)
             for side, history in zip(self._own_sides, histories, strict=True):
                 with when(side < _GATE):
                     head.store_history(side, self._feature, history)
+        if seat_tokens and _STORES_FIRST:
+            self._store_results(0)
 
     def _at(self, side: Index, seat: Index) -> Index:
         return (side * self._seats + seat) * self._size
@@ -131,6 +137,8 @@ class _Workgroup:
                     self._sides.store(self._at(side, number) + feature, activated)
             # By all threads, since the loads would follow into a branch.
             for number, factor in enumerate(head.gates_of(*map(late, for_gates))):
+                if _EARLY_COUNT:
+                    factor = select(late(head.count) >= 1, factor, 0.0)
                 self._factors.store(seat * len(Factors._fields) + number, factor)
             barrier()
             with when(self._sums_tokens):
@@ -144,18 +152,19 @@ class _Workgroup:
 
         return seat_tokens
 
-    def _take_tokens(self, first: Index, memory: list[Value]) -> list[Value]:
+    def _take_steps(self, first: Index, memory: list[Value]) -> list[Value]:
         """A single token's step is taken even for padding, whose memory is not stored."""
+        steps = select(self._head.count < first, 0, minimum(self._head.count - first, self._seats))
+        return loop(1 if self._seats == 1 else steps, self._step, memory)
+
+    def _store_results(self, first: Index) -> None:
         head, seat = self._head, minimum(self._seat, self._seats - 1)
-        steps = select(head.count < first, 0, minimum(head.count - first, self._seats))
-        memory = loop(1 if self._seats == 1 else steps, self._step, memory)
         barrier()
         with when(self._sums_tokens):
             read, gate = (self._sides.load(self._at(side, seat) + self._quad, _LANES) for side in (VALUE, _GATE))
             squares = self._over_token("reads", read, read)
             with when((self._seat < self._seats) & (self._seat + first < head.length)):
                 head.store_gated(seat + first, self._quad, read, squares, gate)
-        return memory
 
     def _over_token(self, role: Hashable, a: Value, b: Value) -> Value:
         return self._token_sharers.all_reduce(role, Value.__add__, dot(a.lanes(), b.lanes()))
