@@ -139,5 +139,5 @@ def test_a_layer_of_the_8b_shape(row):
     Where attention has few splits, an int8 mat-vec joins them.
     """
     expected = 8 if row.float_rows else 7 if row.arch == "generic-dot" else 6
-    expected -= row.arch in ("nvidia", "intel", "generic-dot")
+    expected -= row.arch in ("nvidia", "intel", "generic-dot", "gfx1102", "gfx1200")
     assert sum(count(*decoding(block, False, LAYER_CONFIG), row.target, row.arch) for block in LAYER) == expected
