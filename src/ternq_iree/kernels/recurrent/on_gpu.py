@@ -27,7 +27,6 @@ from ternq_iree.kernels.recurrent.delta_net import KEY, QUERY, SIDES, VALUE, Del
 _LANES = 4
 _GATE = len(SIDES)  # in shared memory it is a fourth side, and includes the gain
 _PARTS = 8  # of a column. They order its sums, so they do not depend on the tokens. 16 were slower on the H100
-_STORES_FIRST, _EARLY_COUNT = False, False
 _SEATS = 8
 _PER_UNIT = 2  # workgroups of a batch, so that one loads while another stores
 
@@ -107,15 +106,13 @@ class _Workgroup:
             seat_tokens(late)
         memory = [head.unless_new(numbers, late) for numbers in stored]
         memory = self._take_steps(0, memory) if seat_tokens else loop(turns, take_turn, memory)
-        if seat_tokens and not _STORES_FIRST:
-            self._store_results(0)
         with when(head.advances):
             for at, numbers in zip(places, memory, strict=True):
                 state.store(at, numbers)
             for side, history in zip(self._own_sides, histories, strict=True):
                 with when(side < _GATE):
                     head.store_history(side, self._feature, history)
-        if seat_tokens and _STORES_FIRST:
+        if seat_tokens:  # last, so that no warp waits for the others before it stores its memory
             self._store_results(0)
 
     def _at(self, side: Index, seat: Index) -> Index:
@@ -135,11 +132,10 @@ class _Workgroup:
                     activated = head.silu(select(is_gate, gate, mixed))
                     activated = select(is_gate, activated * late(gain), activated)
                     self._sides.store(self._at(side, number) + feature, activated)
-            # By all threads, since the loads would follow into a branch.
+            # By all threads, since the loads would follow into a branch. Using the count here keeps `ptxas` from
+            # awaiting it together with the memory, before the next barrier.
             for number, factor in enumerate(head.gates_of(*map(late, for_gates))):
-                if _EARLY_COUNT:
-                    factor = select(late(head.count) >= 1, factor, 0.0)
-                self._factors.store(seat * len(Factors._fields) + number, factor)
+                self._factors.store(seat * len(Factors._fields) + number, select(late(head.count) >= 1, factor, 0.0))
             barrier()
             with when(self._sums_tokens):
                 query, key = (self._sides.load(self._at(side, seat) + self._quad, _LANES) for side in (QUERY, KEY))
