@@ -13,7 +13,7 @@ BIND, ROTATE, QUANTIZE = "ternq.bind", "ternq.rotate", "ternq.quantize"
 MATMUL, EXPERT_MATMUL, TAKE, DEQUANTIZE = "ternq.matmul", "ternq.expert_matmul", "ternq.take", "ternq.dequantize"
 TRANSPOSED_MATMUL = "ternq.transposed_matmul"
 RMS_NORM, GATE, ROPE, TOP_K = "ternq.rms_norm", "ternq.gate", "ternq.rope", "ternq.top_k"
-ATTENTION, UPDATE_CACHE = "ternq.attention", "ternq.update_cache"
+ATTENTION, UPDATE_CACHE, GATED_DELTA_NET = "ternq.attention", "ternq.update_cache", "ternq.gated_delta_net"
 # These are made by passes, after verification.
 DISPATCH = "ternq.dispatch"  # a region of ternq ops, which is one kernel, or a few that one schedule implies
 FUSION = "ternq.fusion"  # a region of StableHLO, likewise. A region sees only its operands, and ends in its root

@@ -47,8 +47,8 @@ class _Plan(NamedTuple):
 def run(module: Any, options: Options) -> None:
     def planned(op: Any, hint: int = 0) -> _Plan:
         group = group_of(op)
-        rows = sum(member.result.type.shape[-1] for member in group)
-        problem = dataclasses.replace(problem_of(group[0]), rows=rows, token_hint=hint)
+        rows = tuple(member.result.type.shape[-1] for member in group)
+        problem = dataclasses.replace(problem_of(group[0]), rows=sum(rows), merged_rows=rows, token_hint=hint)
         sorts = sorts_by_expert(problem, options.device, options.kernel)
         problem = dataclasses.replace(problem, sorted_by_expert=sorts)
         return _Plan(hint, sorts, choose(problem, options.device, options.tuning, options.kernel))

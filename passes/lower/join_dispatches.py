@@ -68,7 +68,7 @@ class _Chain:
             is_settled = all(_origin(op.binding_buffers[binding]) not in written for binding in code.weights)
             x, y, z = map(_number, (op.workgroup_x, op.workgroup_y, op.workgroup_z))
             launch = Launch(code, (x, y, z), tuple(map(_number, op.constants)), code.weights if is_settled else ())
-            yield Link(launch, tuple(map(_number, op.binding_lengths)), number in self.barriers)
+            yield Link(launch, number in self.barriers)
 
 
 def run(module: Any, options: Options) -> None:
@@ -209,14 +209,8 @@ class _Recorder:
         )
 
     def add(self, dispatches: Sequence[Any], stages: Sequence[Stage]) -> None:
-        for number, (op, stage) in enumerate(zip(dispatches, stages, strict=True), self._stages):
-            pieces = [
-                (owner.binding_buffers[binding], arith.addi(owner.binding_offsets[binding], _index(offset)))
-                for later, binding, offset, _ in stage.pieces
-                for owner in [dispatches[later]]
-            ]
-            self._note(number, 0, list(zip(op.binding_buffers, op.binding_offsets, strict=True)))
-            self._note(number, kernel.FIRST_PIECE, pieces)
+        for number, op in enumerate(dispatches, self._stages):
+            self._note(number, list(zip(op.binding_buffers, op.binding_offsets, strict=True)))
         tasks, start, size = stages[-1].tasks.stop, _index(0), _index(kernel.COUNTER_BYTES)
         hal.CommandBufferFillBufferOp(self._commands, self._counters, start, size, _word(0), 0)
         replay.barrier(self._commands)
@@ -230,9 +224,9 @@ class _Recorder:
         now, done = util.NullOp(ir.Type.parse("!hal.fence")).result, hal.FenceCreateOp(self._queue[0], 0).result
         replay.await_after(hal.DeviceQueueExecuteOp(*self._queue, now, done, self._notes, 0).operation)
 
-    def _note(self, stage: int, first: int, places: list[tuple[Any, Any]]) -> None:
+    def _note(self, stage: int, places: list[tuple[Any, Any]]) -> None:
         for start in range(0, len(places), kernel.NOTED):
-            target = self._rows, _index(stage * kernel.ROW_BYTES + 8 * (first + start))
+            target = self._rows, _index(stage * kernel.ROW_BYTES + 8 * start)
             padded = (places[start : start + kernel.NOTED] + [target] * kernel.NOTED)[: kernel.NOTED]
             self._dispatch(self._notes, kernel.NOTE, 1, [*padded, target])
 

@@ -47,7 +47,7 @@ class Device:
     unrolls: bool = False  # the inner loops of attention and of int8 mat-vecs, which takes far longer to compile
     fuses_norm: bool = False  # `cuda-mma` computes the RMSNorm of up to 8 tokens itself
     fuses_rounding: bool = False  # `gpu-dot` rounds the activations of up to 8 tokens itself
-    joins_dispatches: bool = False  # in a resident kernel. No row has it, since it is not timed: see `targets.resolve`
+    joins_dispatches: bool = False  # in a resident kernel. No row has it, since it is no faster: see `targets.resolve`
 
     @property
     def is_cpu(self) -> bool:

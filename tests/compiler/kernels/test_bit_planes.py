@@ -5,12 +5,14 @@ import functools
 import jax
 import numpy as np
 import pytest
+from fused_layers import rotation, with_rotation
 from generated import generate
 from reference import BLOCKS, error, gaussian, product, random_weights, rms_norm, same_bits
 from test_cuda_emulated import launcher
 
 import ternq_iree as tq
 from ternq_iree.kernels.matmul.cuda.mma import CudaMma
+from ternq_iree.passes.lower import fetch_ahead
 
 QUICK = ("q1_0", 64, 1), ("tq2_0", 128, 0)
 LONG = ("q1_0", 128, 0), ("q2_0", 64, 1), ("pq2_0", 64, 0), ("i2_s", 128, 1)
@@ -84,3 +86,25 @@ def test_a_token_gets_the_bits_that_it_has_among_others(name, group, depth, form
     expected = layer(np.float32(x), lambda x, number: product(x, dense[number], "cuda-mma", name, group), rms_norm)
     assert error(results[1], expected) <= 1e-3
     assert same_bits(results[0], results[1][:1])
+
+
+@pytest.mark.parametrize("is_rotated", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_dispatches_that_fetch_ahead_give_the_same_bits(is_rotated, tmp_path, monkeypatch):
+    """The emulator refuses a fetch that is misaligned or leaves its buffer. The second matrix is cut into pieces."""
+    shapes = (1024, 1280), (2304, 1024), (40, 2304)
+    weights = [random_weights("q1_0", shape, seed)[0] for seed, shape in enumerate(shapes)]
+    if is_rotated:
+        weights = [with_rotation(w, rotation(w.shape[1], 256)) for w in weights]
+    x, results = gaussian(1, 1280), []
+    for cache_words in (0, 2**30):
+        monkeypatch.setattr(fetch_ahead, "_CACHE_WORDS", cache_words)
+        monkeypatch.setattr(fetch_ahead, "_AFTER_MATMUL", 2**16)
+        folder = tmp_path / str(cache_words)
+        code = generate(
+            lambda x, weights: functools.reduce(tq.matmul, weights, x), (x, weights), "cuda", "sm_90", folder
+        )
+        fetching = ["prefetch" in path.read_text() for path in code.files(".ptx", "ternq")]
+        assert sum(fetching) >= 2 if not cache_words else not any(fetching)
+        results += code.run((x, weights), launcher(code))
+    assert error(results[0], functools.reduce(lambda y, w: y @ np.asarray(w).T, weights, np.float64(x))) <= 0.03
+    assert same_bits(*results)

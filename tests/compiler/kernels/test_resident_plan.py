@@ -1,4 +1,4 @@
-"""The resident kernel's tasks and fetches, on random chains, and its PTX at a real model's shapes."""
+"""The resident kernel's tasks, on random chains, and its PTX at a real model's shapes."""
 
 import dataclasses
 import math
@@ -17,7 +17,7 @@ from ternq_iree.core.devices import device_named
 from ternq_iree.core.options import Options
 from ternq_iree.frontend import tracing
 from ternq_iree.kernels.isa.cuda_isa import INPUTS_MARK
-from ternq_iree.kernels.resident.plan import AHEAD_BYTES, MOST_PIECES, Launch, Link, plan
+from ternq_iree.kernels.resident.plan import Launch, Link, plan
 from ternq_iree.kernels.resident.stages import CONTROL_BYTES, THREADS, Code
 from ternq_iree.runtime import resources
 
@@ -28,33 +28,26 @@ def random_link(random):
     buffers, threads = int(random.integers(1, 17)), 32 * int(random.integers(1, 17))
     code = Code("", "kernel", threads, int(random.integers(200_000) >> random.integers(12)), (False,) * buffers)
     grid = int(random.integers(1, 3000)), int(random.integers(1, 9)), 1
-    sizes = tuple(int(random.integers(2**25) >> random.integers(24)) for _ in range(buffers))
-    return Link(Launch(code, grid, (), tuple(range(random.integers(buffers)))), sizes, bool(random.integers(2)))
+    return Link(Launch(code, grid, (), tuple(range(random.integers(buffers)))), bool(random.integers(2)))
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_tasks_cover_each_grid_and_weights_are_fetched_once_and_within_the_window(seed):
+def test_tasks_cover_each_grid_and_await_the_last_barrier(seed):
     random = np.random.default_rng(seed)
-    chain, ends, waiting, barrier = [random_link(random) for _ in range(30)], {}, [], 0
-    for number, (link, stage) in enumerate(zip(chain, plan(chain, H100), strict=True)):
+    chain, barrier = [random_link(random) for _ in range(30)], 0
+    for link, stage in zip(chain, plan(chain, H100), strict=True):
         teams, barrier = link.launch.teams(H100), stage.tasks.start if link.follows_barrier else barrier
         assert (len(stage.tasks) - 1) * teams < math.prod(link.launch.grid) <= len(stage.tasks) * teams
         assert teams * link.launch.code.threads <= THREADS
         assert CONTROL_BYTES + teams * link.launch.code.shared_bytes <= H100.shared_bytes
-        assert stage.awaited == barrier and len(stage.pieces) <= MOST_PIECES
-        for owner, binding, offset, size in stage.pieces:
-            assert owner >= number and binding in chain[owner].launch.weights
-            assert offset == ends.get((owner, binding), 0) and size > 0 and size % 16 == 0
-            ends[owner, binding] = offset + size
-            assert offset + size <= chain[owner].sizes[binding]
-        waiting = [piece for piece in (*waiting, *stage.pieces) if piece.stage >= number]
-        assert sum(piece.size for piece in waiting) <= AHEAD_BYTES
+        assert stage.awaited == barrier
 
 
 @pytest.mark.parametrize(
     ("body", "weights"),
     [
         ("ld.param.b64 %a, [p];\nMARK 1 2\nld.global.b32 %b, [%a];", (1, 2)),
+        ("ld.global.relaxed.cta.L1::no_allocate.b32 %b, [%a];\nMARK 1", (1,)),
         ("ld.global.nc.b32 %b, [%a];\nMARK 1 2", ()),
         ("@%p bra $other;\nMARK 1\nbra.uni $end;\n$other:\nMARK 2\n$end:\nst.global.b32 [%a], %b;", (1, 2)),
         ("@%p bra $end;\nMARK 1\n$end:\nst.global.b32 [%a], %b;", ()),
@@ -68,7 +61,7 @@ def test_a_stage_starts_early_only_if_no_path_touches_memory_before_a_mark(body,
 @pytest.mark.parametrize("is_rotated", [False, True])
 @pytest.mark.parametrize("name", BLOCKS)
 def test_a_block_of_the_large_models_is_one_chain_that_hardly_spills(name, is_rotated, tmp_path):
-    advance, leaves = decoding(name, is_rotated)
+    advance, leaves = decoding(BLOCKS[name], is_rotated)
     built = build.build(tracing.trace(advance, leaves).located, Options(H100, donated=(len(leaves) - 1,)))
     assert [chain.joined for chain in built.steps.chains] == [sum(not d.is_stock for d in built.steps.dispatches)]
     [executable] = resources._executables(built.vmfb, "resident", "cuda_nvptx_fb")

@@ -13,7 +13,6 @@ from ternq_iree.kernels.lang.fragment import Fragment
 from ternq_iree.kernels.lang.values import F32, F64, I32, I64, Index, Type, Value, as_value, constant, intrinsic
 
 INPUTS_MARK = "// needs its inputs, after weights"
-LOAD_HINT = "relaxed.cta.L1::no_allocate"
 _CONSTRAINTS = {I32: "r", I64: "l", F32: "f", F64: "d"}
 
 
@@ -199,16 +198,15 @@ def copy_async(target: Value, source: Value, size: Value | None = None) -> None:
     _ptx(f"cp.async.cg.shared.global [$0], [$1], 16{', $2' * len(sizes)};", [], [target, source, *sizes])
 
 
-def load_once(address: Value, count: int, hint: str = "") -> list[Value]:
-    """So many words that no kernel writes meanwhile, and nobody reads again soon. LLVM leaves the load where it is."""
-    target = _registers(0, count) if count > 1 else "$0"
-    return _ptx(
-        f"ld.global.{hint or LOAD_HINT}{f'.v{count}' * (count > 1)}.b32 {target}, [${count}];", [I32] * count, [address]
-    )
+def load_in_turn(address: Value, count: int, is_read_once: bool) -> list[Value]:
+    """So many words. `ptxas` keeps such loads in order, where it would move a plain one down to its use."""
+    target, vector = (_registers(0, count), f".v{count}") if count > 1 else ("$0", "")
+    text = f"ld.global.relaxed.cta{'.L1::no_allocate' * is_read_once}{vector}.b32 {target}, [${count}];"
+    return _ptx(text, [I32] * count, [address])
 
 
 def end_block(number: int) -> None:
-    """`ptxas` starts the `load_once`s before it ahead of any work after. Each in a kernel needs its own `number`.
+    """`ptxas` starts the loads before it ahead of any work after. Each in a kernel needs its own `number`.
 
     It is a loop that only a workgroup deep in a grid of three axes would enter.
     """
@@ -217,8 +215,12 @@ def end_block(number: int) -> None:
 
 
 def prefetch_bulk(address: Value, size: Value) -> None:
-    """Start fetching so many bytes into the L2. Both are multiples of 16. Needs sm_90."""
-    _ptx("cp.async.bulk.prefetch.L2.global [$0], $1;", [], [address, size])
+    """Start fetching so many bytes into the L2, which may be none. Both are multiples of 16. Needs sm_90."""
+    _ptx(
+        "{ .reg .pred any; setp.ne.u32 any, $1, 0; @any cp.async.bulk.prefetch.L2.global [$0], $1; }",
+        [],
+        [address, size],
+    )
 
 
 def mark_inputs_needed(weights: Sequence[int]) -> None:

@@ -72,15 +72,11 @@ class GatedProducts(Products):
     glu: Glu
 
     def kernel(self, device: Device) -> Kernel:
-        (up, gate), both = self.problems, super().kernel(device)
+        (up, gate), merged = self.problems, super().kernel(device)
+        as_one = self.schedule.kernel(dataclasses.replace(up, rows=2 * up.rows), device)
 
         def body(k: Builder) -> None:
             self.schedule.emit(k, up, Gate(self.glu, gate, k.part(self.own_names(1), k.group_x, k.group_y)))
 
-        return dataclasses.replace(
-            both,
-            name=f"{both.name}_glu",
-            signature=KernelSignature(both.signature.inputs),
-            grid=lambda tokens: self.schedule.grid(dataclasses.replace(up, rows=2 * up.rows), tokens),
-            body=body,
-        )
+        signature = KernelSignature(merged.signature.inputs)
+        return dataclasses.replace(as_one, name=f"{merged.name}_glu", signature=signature, body=body)

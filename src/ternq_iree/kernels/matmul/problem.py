@@ -44,6 +44,7 @@ class Matmul:
     )
     is_shared_expert: bool = False  # a plain matmul among expert matmuls: a stack of one, without ids
     epilogue: Epilogue | None = None  # it comes after any residual, and gives the `output`
+    merged_rows: tuple[int, ...] = ()  # of each matrix, where `rows` stands for several while a tiling is chosen
 
     @property
     def layout(self) -> Layout:
@@ -118,6 +119,10 @@ class Matmul:
     def columns(self, most: int) -> int:
         """The tokens in a pass: at most `most`, and spread evenly over the passes."""
         return -(-self.batch // -(-self.batch // most))
+
+    def row_groups(self, tiles: int) -> int:
+        """The workgroups along the rows, with so many tiles each. None has rows of two matrices."""
+        return sum(ceil_div(rows, tiles * TILE_ROWS) for rows in self.merged_rows or (self.rows,))
 
     def even_split(self, most: int) -> int:
         """The fewest parts of K that are no longer than `most` parts would be."""

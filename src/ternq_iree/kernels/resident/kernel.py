@@ -3,20 +3,20 @@
 Workgroups draw tasks from a counter, and run them in that order. A task waits until all those before its barrier are
 counted as done. These were drawn by workgroups that are running, so no wait depends on how many fit the GPU at once.
 
-Its buffers are the counters, which start at 0, and a row of addresses for each stage: its buffers, then its pieces.
+Its buffers are the counters, which start at 0, and for each stage a row of its buffers' addresses.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 
 from ternq_iree.core.devices import Device
-from ternq_iree.kernels.resident.plan import MOST_PIECES, PIECE_ALIGNMENT, Launch, Stage
+from ternq_iree.kernels.resident.plan import Launch, Stage
 from ternq_iree.kernels.resident.stages import CONSTANTS_AT, CONTROL_BYTES, DRAWN_AT, SHARED, THREADS, WARP
 
 RESIDENT, NOTE = "ternq_resident", "ternq_note_addresses"
 NOTED = 8  # addresses, by one dispatch
-FIRST_PIECE = WARP - MOST_PIECES  # in a row
-ROW_BYTES = 8 * WARP
+_ROW = 16  # addresses, which are as many as a dispatch can have
+ROW_BYTES = 8 * _ROW
 COUNTER_BYTES = 256
 _DONE = 128  # its counter is polled, so it has a cache line of its own
 _MOST_POLLS = 2**25  # several seconds, where a wait is some microseconds
@@ -36,7 +36,6 @@ def module(preamble: str, stages: Sequence[Stage], device: Device) -> str:
 {declaration}
 {_array("const", "ternq_ends", [[stage.tasks.stop] for stage in stages])}
 {_array("const", "ternq_facts", facts)}
-{_array("global", "ternq_shares", [_shares(stage) for stage in stages])}
 {_note()}
 .visible .entry {RESIDENT}(.param .u64 counters, .param .u64 rows, .param .u32 first_stage, .param .u32 tasks)
 .maxntid {THREADS}, 1, 1
@@ -50,13 +49,6 @@ def module(preamble: str, stages: Sequence[Stage], device: Device) -> str:
 def _array(space: str, name: str, rows: Iterable[Iterable[int]]) -> str:
     words = [str(word) for row in rows for word in row]
     return f".{space} .align 16 .u32 {name}[{len(words)}] = {{{', '.join(words)}}};"
-
-
-def _shares(stage: Stage) -> list[int]:
-    """For each piece, the bytes that a task fetches, and all of them."""
-    unit, sizes = PIECE_ALIGNMENT * len(stage.tasks), [piece.size for piece in stage.pieces]
-    padded = sizes + [0] * (MOST_PIECES - len(sizes))
-    return [word for size in padded for word in (-(-size // unit) * PIECE_ALIGNMENT, size)]
 
 
 def _note() -> str:
@@ -73,12 +65,12 @@ ret;
 
 
 def _loop(switch: str) -> str:
-    """Drawing, counting and fetching fall to different warps, so that their round trips to memory overlap.
+    """Drawing and counting fall to different warps, so that their round trips to memory overlap.
 
     Only the stage's number outlives a task, since the stages need all other registers.
     """
     return f"""
-    .reg .b32 %thread, %stage, %task, %awaited, %kind, %word, %lane, %share, %size, %unused;
+    .reg .b32 %thread, %stage, %task, %awaited, %kind, %word, %lane, %unused;
     .reg .b64 %at, %address;
     .reg .pred %is;
     ld.param.u32 %stage, [first_stage];
@@ -102,19 +94,11 @@ find_stage:
     @%is add.u32 %stage, %stage, 1;
     @%is bra.uni find_stage;
 
-    and.b32 %lane, %thread, {WARP - 1};
-    mad.lo.u32 %word, %stage, {WARP}, %lane;
+    and.b32 %lane, %thread, {_ROW - 1};
+    mad.lo.u32 %word, %stage, {_ROW}, %lane;
     ld.param.b64 %at, [rows];
     mad.wide.u32 %at, %word, 8, %at;
     ld.global.nc.b64 %address, [%at];
-    sub.u32 %word, %thread, {THREADS - WARP - MOST_PIECES};
-    setp.lt.u32 %is, %word, {MOST_PIECES};
-    mad.lo.u32 %word, %stage, {MOST_PIECES}, %word;
-    mov.u64 %at, ternq_shares;
-    mad.wide.u32 %at, %word, 8, %at;
-    mov.u32 %share, 0;
-    mov.u32 %size, 0;
-    @%is ld.global.nc.v2.u32 {{%share, %size}}, [%at];
     mov.u64 %at, ternq_facts;
     mad.wide.u32 %at, %stage, 16, %at;
     ld.const.v4.u32 {{%word, %awaited, %kind, %unused}}, [%at];
@@ -122,14 +106,7 @@ find_stage:
 
     mov.u32 %word, {SHARED};  // every warp writes the same addresses, and so needs no other
     mad.lo.u32 %word, %lane, 8, %word;
-    setp.lt.u32 %is, %lane, {FIRST_PIECE};
-    @%is st.shared.b64 [%word], %address;
-    mul.lo.u32 %word, %task, %share;
-    setp.lt.u32 %is, %word, %size;
-    sub.u32 %size, %size, %word;
-    min.u32 %size, %size, %share;
-    mad.wide.u32 %address, %word, 1, %address;
-    @%is cp.async.bulk.prefetch.L2.global [%address], %size;
+    st.shared.b64 [%word], %address;
     bar.warp.sync -1;
 {switch}
 finish:

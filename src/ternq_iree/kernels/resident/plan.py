@@ -1,17 +1,13 @@
-"""How a chain's workgroups are dealt out as numbered tasks, and which weights each stage fetches ahead."""
+"""How a chain's workgroups are dealt out as numbered tasks."""
 
-import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ternq_iree.core.devices import Device
 from ternq_iree.kernels.resident.stages import ALIGNMENT, CONTROL_BYTES, THREADS, Code
 
-AHEAD_BYTES = 16 << 20  # of weights in the L2, from a stage's first on: a third of an H100's, and not yet timed
-MOST_PIECES = 16  # that one stage fetches
-PIECE_ALIGNMENT = 16
 _MOST_TEAMS = 15  # each takes a barrier, besides that of all threads
 
 
@@ -37,20 +33,10 @@ class Launch:
         return -(-math.prod(self.grid) // self.teams(device))
 
 
-class Piece(NamedTuple):
-    """Of the buffer that a stage binds there."""
-
-    stage: int
-    binding: int
-    offset: int
-    size: int
-
-
 class Link(NamedTuple):
     """A chain's dispatch."""
 
     launch: Launch
-    sizes: tuple[int, ...]  # of its buffers
     follows_barrier: bool
 
 
@@ -58,34 +44,11 @@ class Stage(NamedTuple):
     launch: Launch
     tasks: range
     awaited: int  # so many tasks come before the last barrier
-    pieces: tuple[Piece, ...]
 
 
 def plan(chain: Sequence[Link], device: Device) -> list[Stage]:
     stages, first, awaited = [], 0, 0
-    for link, pieces in zip(chain, _fetched_ahead(chain), strict=True):
+    for link in chain:
         awaited = first if link.follows_barrier else awaited
-        stages.append(Stage(link.launch, range(first, first := first + link.launch.tasks(device)), awaited, pieces))
+        stages.append(Stage(link.launch, range(first, first := first + link.launch.tasks(device)), awaited))
     return stages
-
-
-def _fetched_ahead(chain: Sequence[Link]) -> Iterator[tuple[Piece, ...]]:
-    """Only matmuls fetch, since they have a task for each multiprocessor, and those wait while small stages run."""
-    whole = [
-        [Piece(stage, binding, 0, link.sizes[binding] & -PIECE_ALIGNMENT) for binding in link.launch.weights]
-        for stage, link in enumerate(chain)
-    ]
-    coming, fetched = collections.deque(piece for own in whole for piece in own if piece.size), list[Piece]()
-    for stage, own in enumerate(whole):
-        while coming and coming[0].stage < stage:  # the rest of a matrix that was too large
-            coming.popleft()
-        fetched, pieces = [piece for piece in fetched if piece.stage >= stage], list[Piece]()
-        room = AHEAD_BYTES - sum(piece.size for piece in fetched)
-        while own and coming and room and len(pieces) < MOST_PIECES:
-            piece = coming.popleft()
-            if piece.size > room:
-                coming.appendleft(piece._replace(offset=piece.offset + room, size=piece.size - room))
-            pieces.append(piece._replace(size=min(piece.size, room)))
-            room -= pieces[-1].size
-        fetched += pieces
-        yield tuple(pieces)

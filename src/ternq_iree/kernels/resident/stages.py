@@ -54,7 +54,7 @@ class Code:
         return tuple(marked) if marked and not self._touches_memory_before_marks() else ()
 
     def _touches_memory_before_marks(self) -> bool:
-        """LLVM takes inputs to be constant, so it is free to move a load of one above the mark."""
+        """LLVM takes inputs to be constant, and may move a load of one above the mark. Only weights bypass the L1."""
         lines = [line.strip() for line in self.body.splitlines()]
         labels = {found[1]: number for number, line in enumerate(lines) if (found := _LABEL.match(line))}
         starts, seen = [0], set[int]()

@@ -19,9 +19,9 @@ from ternq_iree.kernels.lang import elementary, floats
 from ternq_iree.kernels.lang.builder import Buffer, Builder, Kernel, barrier, loop, when
 from ternq_iree.kernels.lang.fragment import Fragment, registers_of
 from ternq_iree.kernels.lang.values import F32, I32, Index, Value, as_value, ceil_div, constant, fma, from_lanes
-from ternq_iree.kernels.matmul.cuda import one_token
 from ternq_iree.kernels.matmul.cuda.activations import TOKEN_SHARES, RawActivations, StagedActivations
 from ternq_iree.kernels.matmul.cuda.fragments import SUMS, WARP, Cell, WeightStage, encoding_of
+from ternq_iree.kernels.matmul.cuda.one_token import Gate, OneToken
 from ternq_iree.kernels.matmul.cuda.rings import BulkRing
 from ternq_iree.kernels.matmul.operands import Operands, operands_of
 from ternq_iree.kernels.matmul.problem import Matmul, MatmulSchedule
@@ -31,7 +31,9 @@ from ternq_iree.kernels.tiles.unpack import EACH_BYTE
 
 _TOKENS = Fragments.TOKENS
 _LONGEST_SHARE = 4096  # of K, for a warp whose code is all unrolled
-WARPS_PER_UNIT, MOST_TILES, WORDS_AHEAD, FUSED_DEPTH = 16, 10, 56, 1 << 20
+# For one token, as measured on the H100. With more loads on their way, all arrive at once and no work overlaps them.
+_MOST_TILES, _MOST_STEPS_AHEAD, _BYTES_AHEAD = 6, 3, 48 << 10
+_WARPS, _MOST_WARPS = 16, 24  # on a multiprocessor
 
 # From a cell of weights to its results for each octet of tokens, as two factors.
 _Multiplier = Callable[[Cell], list[tuple[Fragment, Fragment]]]
@@ -287,19 +289,28 @@ class CudaMma(_SplitDepth):
 
     def adapted(self, problem: Matmul) -> Self:
         fused, planes = self.fused and not problem.has_prologue, self.planes and _has_planes(problem)
-        return dataclasses.replace(super().adapted(problem), fused=int(fused), planes=int(planes))
+        adapted = super().adapted(problem)
+        return dataclasses.replace(adapted, fused=int(fused), planes=int(planes), bulk=0 if planes else adapted.bulk)
 
     def alone(self, problem: Matmul, device: Device) -> Self:
         """1-bit `mma` is known to be fast only on Hopper."""
         steps = ceil_div(problem.blocks, self.warps)
         if not _has_planes(problem) or device.capability != 90 or steps * problem.format.block > _LONGEST_SHARE:
             return self
-        slots = (problem.tokens or 1) * problem.picks
-        units = ceil_div(device.units * self._per_unit, slots)
-        tiles = problem.even_tiles(dataclasses.replace(device, units=units), MOST_TILES)
-        stages = max(1, WORDS_AHEAD // (tiles * problem.layout.cell_words // WARP))
-        fused = self.fused if problem.has_prologue else problem.tiles <= units * tiles and problem.depth <= FUSED_DEPTH
-        return dataclasses.replace(self, tiles=tiles, stages=min(stages, steps), bulk=0, fused=int(fused), planes=1)
+        units = ceil_div(device.units * max(_WARPS // self.warps, 1), (problem.tokens or 1) * problem.picks)
+        tiles = problem.even_tiles(dataclasses.replace(device, units=units), 2 * _MOST_TILES)
+        tiled = dataclasses.replace(self, tiles=min(tiles, _MOST_TILES), bulk=0, planes=1)
+        # Each further wave of workgroups would round the activations again.
+        fused = self.fused if problem.has_prologue else problem.tiles <= units * tiles
+        step_bytes = tiled._per_unit(problem, device) * self.warps * tiled.tiles * 4 * problem.layout.cell_words
+        stages = max(1, min(_BYTES_AHEAD // step_bytes, ceil_div(steps, 2), _MOST_STEPS_AHEAD))
+        return dataclasses.replace(tiled, stages=stages, fused=int(fused))
+
+    def _per_unit(self, problem: Matmul, device: Device) -> int:
+        """The workgroups for one token on a multiprocessor. 1-bit codes leave registers for more, to save a wave."""
+        usual, most = (max(warps // self.warps, 1) for warps in (_WARPS, _MOST_WARPS))
+        needed = ceil_div(problem.row_groups(self.tiles), device.units)
+        return most if usual < needed <= most and problem.format.radix == 2 and self.tiles <= _MOST_TILES else usual
 
     def as_stage(self, problem: Matmul, device: Device) -> Self:
         return self if self.planes else super().as_stage(problem, device)
@@ -309,19 +320,18 @@ class CudaMma(_SplitDepth):
         return dataclasses.replace(self, tiles=self.tiles + self.tiles % 2) if is_able else None
 
     def shared_bytes(self, problem: Matmul) -> int:
-        return 4 * one_token.shared_words(self.tiles, self.warps) if self.planes else super().shared_bytes(problem)
+        return 4 * self._one_token(problem).shared_words if self.planes else super().shared_bytes(problem)
 
     def kernel(self, problem: Matmul, device: Device) -> Kernel:
-        return dataclasses.replace(super().kernel(problem, device), per_unit=self._per_unit * self.planes)
+        return dataclasses.replace(
+            super().kernel(problem, device), per_unit=self.planes * self._per_unit(problem, device)
+        )
 
-    @property
-    def _per_unit(self) -> int:
-        return max(WARPS_PER_UNIT // self.warps, 1)
+    def emit(self, k: Builder, problem: Matmul, gate: Gate | None = None) -> None:
+        return self._one_token(problem, gate).emit(k) if self.planes else super().emit(k, problem)
 
-    def emit(self, k: Builder, problem: Matmul, gate: one_token.Gate | None = None) -> None:
-        if not self.planes:
-            return super().emit(k, problem)
-        one_token.OneToken(problem, self.tiles, self.warps, self.stages, bool(self.fused), gate).emit(k)
+    def _one_token(self, problem: Matmul, gate: Gate | None = None) -> OneToken:
+        return OneToken(problem, self.tiles, self.warps, self.stages, bool(self.fused), gate)
 
     def refitted(self, problem: Matmul, device: Device) -> Self:
         """Taking in a norm or a GLU saves a launch. It changes the last bits, so it must not depend on the tiling or on

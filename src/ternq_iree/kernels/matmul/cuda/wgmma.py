@@ -56,7 +56,7 @@ class CudaWgmma(Tiled):
 
         def cost(tile: tuple[int, int]) -> int:
             warps, octets = tile
-            groups = problem.matrices * ceil_div(problem.tiles, warps) * ceil_div(problem.batch, octets * _TOKENS)
+            groups = problem.matrices * problem.row_groups(warps) * ceil_div(problem.batch, octets * _TOKENS)
             return ceil_div(groups, device.units) * (warps + 3) * (octets + 3)
 
         widest = 96 if problem.sorted_by_expert else 128  # gathering takes a register for each octet
