@@ -147,7 +147,7 @@ class _Attention(_Kernel):
 
     @property
     def grid(self) -> list[int]:
-        return [self.sizes.batch, ceil_div(self.sizes.rows, self.tiling.rows), self.tiling.splits]
+        return [ceil_div(self.sizes.rows, self.tiling.rows), self.sizes.batch, self.tiling.splits]
 
     def results(self, shapes: Shapes) -> list[Result]:
         if self.tiling.splits == 1:
@@ -165,8 +165,8 @@ class _Workgroup:
     def __init__(self, kernel: _Attention, group: Workgroup):
         self._kernel, self._group, self._device = kernel, group, kernel.device
         self._op, self._sizes, self._tiling = kernel.fusion.root, kernel.sizes, kernel.tiling
-        self._batch, band, self._split = unravel(group.number, kernel.grid).axes
-        self._first_row = (kernel.grid[1] - 1 - band) * self._tiling.rows  # a causal mask leaves the last the most work
+        band, self._batch, self._split = unravel(group.number, kernel.grid).axes
+        self._first_row = (kernel.grid[0] - 1 - band) * self._tiling.rows  # a causal mask leaves the last the most work
         elements = [element_of(self._op.operands[side]).name for side in (QUERIES, KEYS, VALUES)]
         self._unit = self._tiling.unit(group.k, self._sizes, self._tiling.rows, self._tiling.positions, elements)
         self._rows = [row + self._first_row for row in self._unit.rows]
