@@ -97,9 +97,9 @@ def packed_weights(name, width):
     return {layer: random_weights(FORMATS[name], *shape, seed) for seed, (layer, shape) in enumerate(shapes.items())}
 
 
-def dense_function(weights, dtype):
+def dense_function(matrices, dtype):
     """As `as_function`, with the same numbers in dense matrices, under `jax.jit`."""
-    step, *arguments = as_function({name: jnp.asarray(np.asarray(w), dtype) for name, w in weights.items()}, dtype)
+    step, *arguments = as_function({name: jnp.asarray(w, dtype) for name, w in matrices.items()}, dtype)
     return jax.jit(step), *arguments
 
 
@@ -136,6 +136,7 @@ def main():
     weights = packed_weights(options.format, options.width)
     attention = {"flax": flax_attention, "ternq": ternq_attention}[options.attention]
     step, state, random = as_function(weights, jnp.float32, attention)
+    matrices = {} if options.dispatches else {name: np.asarray(w) for name, w in weights.items()}
     for count in options.tokens:
         inputs = np.random.default_rng(0).integers(0, VOCABULARY, (1, count), np.int32), np.int32([count])
         compiled = tq.compile(
@@ -147,9 +148,9 @@ def main():
             print(title, *map(described, dispatches), sep="\n  ")
             continue
         ours, hidden = microseconds(compiled, *compiled.device_put((random, *inputs)))
-        theirs, their_hidden = microseconds(*dense_function(weights, jnp.bfloat16), *jax.device_put(inputs))
-        with jax.default_matmul_precision("highest"):
-            dense, *arguments = dense_function(weights, jnp.float32)
+        theirs, their_hidden = microseconds(*dense_function(matrices, jnp.bfloat16), *jax.device_put(inputs))
+        with jax.default_device(jax.devices("cpu")[0]):  # a GPU would tune its float32 kernels for minutes
+            dense, *arguments = dense_function(matrices, jnp.float32)
             expected = np.float64(dense(*arguments, *inputs)[0])
         errors = [relative_error(each, expected) for each in (hidden, their_hidden)]
         assert max(errors) <= BOUND, errors

@@ -70,6 +70,8 @@ class CudaWgmma(Tiled):
         warps, octets = cls._tiles_by_cost(problem, device)[0]
         depth = 256 if problem.sorted_by_expert else 512  # leaves shared memory for that second workgroup
         best = cls._fitted(problem, device, warps, 1, octets, depth if problem.format.order is Order.ADJACENT else 128)
+        if problem.format.block == 64 and (warps, octets) == (8, 16):  # more warps lack the registers for it
+            return dataclasses.replace(best, slices=2, overlap=1)
         if problem.groups_per_block == 1 or problem.format.order is not Order.ADJACENT:
             return best
         return dataclasses.replace(best, slices=ceil_div(octets, 8), paired=1)
