@@ -113,6 +113,23 @@ def feed_forward(tokens, name="q1_0", precision="int8", group=64, width=768):
     return Case(function, (x,), check)
 
 
+def normed_glu(tokens):
+    """As in BitNet, a norm is between the GLU and the down projection."""
+    shapes = (256, 128), (256, 128), (48, 256)
+    (gate, up, down), dense = zip(*map(random_weights, ["q2_0"] * 3, shapes, range(3)), strict=True)
+    x, gain = gaussian(tokens, 128), gaussian(256, seed=2)
+
+    def function(x):
+        return [tq.matmul(tq.nn.rms_norm(jax.nn.relu(tq.matmul(x, gate)) * tq.matmul(x, up), gain), down)]
+
+    def check(results, kernel):
+        gates, ups = (product(x, w, kernel, "q2_0") for w in dense[:2])
+        normed = reference.rms_norm(np.maximum(gates, 0) * ups, gain, 1e-6)
+        assert error(results[0], product(normed, dense[2], kernel, "q2_0")) <= ROUNDED
+
+    return Case(function, (x,), check)
+
+
 def gated_attention(tokens):
     """A GPU splits this context, and the rotation mixes the heads."""
     (w, dense), turn, cache = random_weights("q2_0", (40, 256)), rotation(256, 128), np.float16(gaussian(2, 1, 600, 64))

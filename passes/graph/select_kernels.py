@@ -59,7 +59,9 @@ def run(module: Any, options: Options) -> None:
             if problem.tokens <= INVARIANT_TOKENS and (gate := gate_after(group := group_of(op))) is not None:
                 schedule, problems = plan.choice.schedule, list(map(problem_of, group))
                 is_plain = options.device.target != CUDA and not any(each.epilogue for each in problems)
-                if gated := schedule if isinstance(schedule, MatVec) and is_plain else schedule.with_glu(problems):
+                # CUDA gates only a lone token here, and a norm after it would then sum in another order than among 8.
+                for_one = None if _feeds_norm(gate) else schedule.with_glu(problems)
+                if gated := schedule if isinstance(schedule, MatVec) and is_plain else for_one:
                     gate.attributes[IN_MATMULS] = attribute_of(True)
                     plan = plan._replace(choice=Choice(gated, plan.choice.reason))
             return plan.apply(op)
@@ -118,6 +120,10 @@ def gate_after(group: list[Any]) -> Any:
     first, second = map(_only_user, group)
     is_gate = first is not None and first == second and first.name == ops.GATE and first.block == group[0].block
     return first if is_gate and not problem_of(group[0]).gating else None
+
+
+def _feeds_norm(op: Any) -> bool:
+    return any(_feeds_norm(user) if user.name == ops.RESHAPE else user.name == ops.RMS_NORM for user in users_of(op))
 
 
 def _only_user(op: Any) -> Any:

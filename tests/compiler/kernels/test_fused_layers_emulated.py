@@ -31,9 +31,10 @@ def test_on_cuda(name, tmp_path):
     emulated(CASES[name](), test_cuda_emulated.launcher, "cuda", "sm_90", tmp_path)
 
 
-def test_experts_on_cuda_give_a_token_the_same_bits_alone(tmp_path):
+@pytest.mark.parametrize("layer", [fused_layers.experts, fused_layers.normed_glu])
+def test_layers_on_cuda_give_a_token_the_same_bits_alone(layer, tmp_path):
     alone, together = (
-        emulated(fused_layers.experts(tokens), test_cuda_emulated.launcher, "cuda", "sm_90", tmp_path / str(tokens))
+        emulated(layer(tokens), test_cuda_emulated.launcher, "cuda", "sm_90", tmp_path / str(tokens))
         for tokens in (1, 2)
     )
     assert all(same_bits(one, both[:1]) for one, both in zip(alone, together, strict=True))
