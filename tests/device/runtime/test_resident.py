@@ -62,7 +62,7 @@ def check_joined(function, *arguments):
 
 def in_a_new_process(function):
     command = [sys.executable, "-c", f"import test_resident; test_resident.{function.__name__}()"]
-    paths = os.pathsep.join(str(Path(__file__).parents[up]) for up in (0, 2))
+    paths = os.pathsep.join([*(str(Path(__file__).parents[up]) for up in (0, 2)), *sys.path])
     subprocess.run(command, env=os.environ | {"PYTHONPATH": paths, "TERNQ_CACHE_DIR": ""}, check=True, timeout=600)
 
 
