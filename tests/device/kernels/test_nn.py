@@ -200,7 +200,7 @@ def test_a_feed_forward_block_is_at_most_four_dispatches_on_a_gpu(target, tokens
         function = tq.compile(lambda x, matmul=matmul: block(x, matmul, tq.nn.rms_norm, ours, weights), target=target)
         assert error(function(x), expected) <= bound
         takes_norm = any(step.tiling.get("fused") for step in function.explain())
-        takes_glu = target != "cuda" and tokens == 1
+        takes_glu = tokens == 1 and (target != "cuda" or function.explain()[0].tiling.get("planes", 0))
         assert len(dispatches(function)) == (4 + (tokens > 8) if target == "llvm-cpu" else 4 - takes_norm - takes_glu)
     assert "stablehlo.add" not in function.ir("kernels")
 

@@ -362,6 +362,16 @@ def test_ngrams_continue_the_longest_match_and_ask_for_more_in_doubt():
     assert drafter.draft(Run([1, 2, 1, 2, 1], 9), 5) == [2, 1, 2, 1, 2]
 
 
+def test_ngrams_rest_when_even_the_longest_match_fails():
+    drafter, run, asked = NgramDrafter(), Run([1, 2] * 20, 300), []
+    for step in range(200):
+        if drafter.draft(run, 7):
+            asked.append(step)
+            drafter.learn(has_paid=False)
+        run.tokens.append(run.tokens[-2])
+    assert asked == [0, 1, 2, 3, 4, 36, 100, 164]
+
+
 @pytest.mark.parametrize(
     ("answer", "draft"),
     [([1, 2, 3], [4, 5]), ([2, 3], []), ([7, 8, 9, 0, 7, 8, 9], []), ([*range(10, 20), *range(10, 18)], [18, 19])],

@@ -19,15 +19,13 @@ class ModelDrafter(Drafter):
     def load_all(self) -> None:
         self._scheduler.load_all()
 
-    def _start(self) -> None:
-        self._drafted_at = 0
+    def _rest(self) -> int:
+        return 4 << self._doubt
 
     def _guess(self, run: Run, count: int) -> list[int]:
         length, count = len(run.tokens), min(count, self._layout.context - len(run.tokens))
-        is_resting = self._doubt and length < self._drafted_at + 4 * 2**self._doubt
-        if is_resting or count < 1 or max(run.tokens) >= self._layout.vocabulary:
+        if count < 1 or max(run.tokens) >= self._layout.vocabulary:
             return []
-        self._drafted_at = length
         own = Run(list(run.tokens), count, run.sampling, run.stops, key=run.key, is_draft=True)
         self._scheduler.complete(own)
         if own.error:  # if it were raised, it would pass for the device's, and end the other runs too

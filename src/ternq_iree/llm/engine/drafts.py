@@ -14,14 +14,18 @@ class Drafter(abc.ABC):
 
     def __init__(self) -> None:
         self._run: Run | None = None
-        self._doubt = 0
+        self._doubt = self._drafted_at = 0
 
     def draft(self, run: Run, count: int) -> list[int]:
         """Up to `count` tokens, or none where a draft seems not worth a pass."""
         if run is not self._run:
             self._run, self._doubt = run, 0
             self._start()
-        return self._guess(run, count)
+        if self._doubt and len(run.tokens) < self._drafted_at + self._rest():
+            return []
+        if guessed := self._guess(run, count):
+            self._drafted_at = len(run.tokens)
+        return guessed
 
     def load_all(self) -> None:  # noqa: B027
         """Any functions that it calls."""
@@ -29,15 +33,19 @@ class Drafter(abc.ABC):
     def learn(self, has_paid: bool) -> None:
         self._doubt = max(self._doubt - 1, 0) if has_paid else min(self._doubt + 1, _MOST_DOUBT)
 
+    def _start(self) -> None:  # noqa: B027
+        """On a new run."""
+
     @abc.abstractmethod
-    def _start(self) -> None: ...
+    def _rest(self) -> int:
+        """The tokens from one draft to the next, in doubt."""
 
     @abc.abstractmethod
     def _guess(self, run: Run, count: int) -> list[int]: ...
 
 
 class NgramDrafter(Drafter):
-    """What followed the sequence's last tokens when they came before. In doubt, more of them must match."""
+    """What followed the sequence's last tokens when they came before. In doubt more must match, and then it rests."""
 
     def __init__(self, is_cpu: bool = False):
         """A CPU pays several steps for a pass, and prose repeats short runs of its own tokens by chance. So there a
@@ -47,6 +55,9 @@ class NgramDrafter(Drafter):
 
     def _start(self) -> None:
         self._text = ""  # a character for each token, which Python searches quickly
+
+    def _rest(self) -> int:
+        return 32 * max(self._doubt + 1 - len(_MATCHES), 0)
 
     def _guess(self, run: Run, count: int) -> list[int]:
         self._text = text = self._text + "".join(map(chr, run.tokens[len(self._text) :]))
