@@ -17,7 +17,7 @@ from ternq_iree.llm.engine.prefixes import Prefixes, last_mark
 from ternq_iree.llm.engine.run import Run
 from ternq_iree.llm.engine.state import Engine, State
 
-# The drafted tokens that must be right for a pass to pay. It costs 1.7 steps on an H100, and up to 5 on a CPU.
+# The drafted tokens that must be right for a pass to pay. It costs 1.6 steps on an H100, and up to 5 on a CPU.
 _CPU_PAYING, _GPU_PAYING = 3, 1
 
 
