@@ -36,9 +36,9 @@ class Drafter(abc.ABC):
     def _start(self) -> None:  # noqa: B027
         """On a new run."""
 
-    @abc.abstractmethod
     def _rest(self) -> int:
         """The tokens from one draft to the next, in doubt."""
+        return 0
 
     @abc.abstractmethod
     def _guess(self, run: Run, count: int) -> list[int]: ...
