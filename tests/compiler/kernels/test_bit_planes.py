@@ -56,8 +56,10 @@ def test_they_give_the_bits_of_int8(name, group, fused, tmp_path, monkeypatch):
 )
 def test_a_token_gets_the_bits_that_it_has_among_others(name, group, depth, form, tmp_path):
     """The warps' shares of K are uneven, and the longest is rounded in two turns."""
-    (first, second), dense = zip(*(random_weights(name, (48, depth), seed) for seed in (0, 1)), strict=True)
-    gain, bias, ones = gaussian(depth, seed=1), gaussian(48, seed=2), np.ones(48, np.float32)
+    rows = BLOCKS[name][0] if form.endswith("glu") else 48
+    shapes = (rows, depth), (rows, depth), (16, BLOCKS[name][0])
+    weights, dense = zip(*map(random_weights, [name] * 3, shapes, range(3)), strict=True)
+    gain, bias = gaussian(depth, seed=1), gaussian(rows, seed=2)
     x = gaussian(2, depth).astype(jax.numpy.bfloat16 if form == "bfloat16" else np.float32)
 
     def layer(x, multiply, norm):
@@ -67,11 +69,11 @@ def test_a_token_gets_the_bits_that_it_has_among_others(name, group, depth, form
         if form == "residual":
             return x[:, :48] + multiply(normed, 0)
         gate, up = multiply(normed, 0), multiply(normed, 1)
-        return norm(jax.nn.silu(gate) * up if form == "swiglu" else jax.nn.gelu(gate + bias) * (up - bias), ones, 1e-6)
+        return multiply(jax.nn.silu(gate) * up if form == "swiglu" else jax.nn.gelu(gate + bias) * (up - bias), 2)
 
     def function(x):
         def multiply(x, number):
-            return tq.matmul(x, (first, second)[number], group_size=group, preferred_element_type=np.float32)
+            return tq.matmul(x, weights[number], group_size=group, preferred_element_type=np.float32)
 
         return layer(x, multiply, lambda x, gain, eps: tq.nn.rms_norm(x, gain, eps))
 
